@@ -1,0 +1,92 @@
+"""FastGAE as a whole, against TorchRL's GAE and against one bare pass of a 64x64 critic.
+
+Each rival is the faster of its variants: GAE with the loop or the vectorised recursion, and the
+bare network in one call or in chunks.
+"""
+
+import tracemalloc
+from collections.abc import Callable
+from itertools import accumulate, product
+
+import torch
+from harness import (
+    GAMMA,
+    LMBDA,
+    OBSERVATION_SIZE,
+    SHAPES,
+    make_rollout,
+    median_seconds,
+    print_header,
+    print_row,
+    start,
+)
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.objectives.value import GAE
+
+from torchrl_ext import FastGAE
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that torch holds at once during a call, plus the most that Python and NumPy do."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    tracemalloc.start()
+    run()
+    outside_torch = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return max(accumulate(event.nbytes() for event in events)) + outside_torch
+
+
+def compare(shape: tuple[int, int], rounds: int) -> None:
+    network = nn.Sequential(
+        nn.Linear(OBSERVATION_SIZE, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
+    )
+    critic = TensorDictModule(network, ["observation"], ["state_value"])
+    settings = {"gamma": GAMMA, "lmbda": LMBDA, "value_network": critic}
+    rollout = make_rollout(*shape, truncations=True)
+    rows = rollout["observation"].flatten(0, 1)
+
+    estimators = {"ours": FastGAE(**settings)}
+    for shifted, vectorized in product((False, True), repeat=2):
+        name = f"{'shifted' if shifted else 'stock'} {'vectorised' if vectorized else 'loop'}"
+        estimators[name] = GAE(**settings, shifted=shifted, vectorized=vectorized)
+    runs = {name: lambda gae=gae: gae(rollout.copy()) for name, gae in estimators.items()}
+    ours, stock = (runs[name]()["advantage"] for name in ("ours", "stock loop"))
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
+    memory = {name: peak_bytes(run) for name, run in runs.items()}
+    runs["bare"] = lambda: network(rows)
+    runs["bare in chunks"] = lambda: [network(chunk) for chunk in rows.split(4096)]
+    seconds = median_seconds(runs, rounds)
+
+    def best(figures: dict[str, float], *prefixes: str) -> float:
+        return min(figure for name, figure in figures.items() if name.startswith(prefixes))
+
+    print_row(
+        str(list(shape)),
+        f"{seconds['ours'] * 1e3:.2f} ms",
+        f"{best(seconds, 'stock') / seconds['ours']:.1f}x",
+        f"{best(seconds, 'shifted') / seconds['ours']:.1f}x",
+        f"{seconds['ours'] / best(seconds, 'bare'):.2f}",
+        f"{memory['ours'] / best(memory, 'stock', 'shifted'):.2f}",
+    )
+
+
+def main() -> None:
+    rounds = start(__doc__, ["torch", "torchrl", "numba"])
+    print_header(
+        "envs, steps",
+        "FastGAE",
+        "faster than `GAE`",
+        "faster than `shifted=True`",
+        "time / bare critic pass",
+        "peak memory / leanest stock",
+    )
+    for shape in SHAPES:
+        compare(shape, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""The only module that touches private names of TorchRL. ``tests/test_host.py`` pins each one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torchrl.data import ReplayBuffer
+from torchrl.envs import ExplorationType
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.trainers import Trainer
+
+_STAGES = {
+    "batch_process": "_batch_process_ops",
+    "pre_epoch": "_pre_epoch_ops",
+    "process_optim_batch": "_process_optim_batch_ops",
+}
+
+
+class Op(NamedTuple):
+    """A callable as it was given to ``Trainer.register_op``."""
+
+    stage: str
+    function: Any
+    kwargs: dict[str, Any]
+    entry: Any
+
+
+def ops(trainer: Trainer, *stages: str) -> list[Op]:
+    """List the ops of the given stages, in the order in which they run."""
+    return [
+        Op(stage, entry[0].__wrapped__, entry[1], entry)
+        for stage in stages
+        for entry in getattr(trainer, _STAGES[stage])
+    ]
+
+
+def position(trainer: Trainer, op: Op) -> int:
+    entries = getattr(trainer, _STAGES[op.stage])
+    return next(index for index, entry in enumerate(entries) if entry is op.entry)
+
+
+def insert_op(trainer: Trainer, stage: str, index: int, function: Callable[..., Any]) -> None:
+    trainer.register_op(stage, function)
+    entries = getattr(trainer, _STAGES[stage])
+    entries.insert(index, entries.pop())
+
+
+def remove_op(trainer: Trainer, op: Op) -> None:
+    del getattr(trainer, _STAGES[op.stage])[position(trainer, op)]
+
+
+def replace_op(trainer: Trainer, op: Op, function: Callable[..., Any]) -> None:
+    insert_op(trainer, op.stage, position(trainer, op), function)
+    remove_op(trainer, op)
+
+
+def registered_modules(trainer: Trainer) -> dict[str, Any]:
+    return dict(trainer._modules)
+
+
+def twin(module: nn.Module, cls: type | None = None, **attributes: Any) -> Any:
+    """Return a view of ``module``, with other attributes or as an instance of a subclass.
+
+    It shares buffers, weights and forward hooks with the original, which stays as it is.
+    """
+    view: Any = object.__new__(cls or type(module))
+    view.__dict__.update(module.__dict__)
+    view.__dict__["_modules"] = dict(module._modules)
+    for name, value in attributes.items():
+        setattr(view, name, value)
+    return view
+
+
+def chosen_estimator(loss: Any) -> ValueEstimatorBase | None:
+    """The loss's estimator. Unlike ``loss.value_estimator``, this never builds a default one."""
+    return getattr(loss, "_value_estimator", None)
+
+
+def without_recurrent_mode(function: Any) -> Any:
+    """Undo ``set_recurrent_mode(True)(estimator)``, as built by ``PPOTrainer.from_env``."""
+    if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
+        context = getattr(factory, "__self__", None)
+        if isinstance(context, set_recurrent_mode) and context.mode:
+            return function.__wrapped__
+    return function
+
+
+def restart_pass(buffer: ReplayBuffer) -> None:
+    """Drop what is left of a pass of a ``SamplerWithoutReplacement``.
+
+    A sampler that finished its pass has drawn the next order already. That one is kept, so that
+    the random stream stays the stock trainer's.
+    """
+    while buffer._prefetch_queue:
+        buffer._prefetch_queue.popleft().result()
+    sampler = buffer.sampler
+    if sampler._sample_list is not None and len(sampler._sample_list) != sampler.len_storage:
+        sampler._empty()
+    sampler.ran_out = False
+
+
+class ScoredActor(nn.Module):
+    """Stands in for ``VTrace``'s actor, and answers with log-probabilities computed beforehand.
+
+    ``VTrace`` asks its actor for a distribution, draws a new action and scores that one.
+    Call it with a deterministic interaction type, under which it takes the route below.
+    """
+
+    in_keys = ()
+    default_interaction_type = ExplorationType.DETERMINISTIC
+
+    def __init__(self, log_prob: Tensor) -> None:
+        super().__init__()
+        self.scores = log_prob
+
+    def get_dist(self, data: Any) -> ScoredActor:
+        return self
+
+    def _dist_sample(self, dist: Any, interaction_type: Any) -> None:
+        return None
+
+    def log_prob(self, sample: None) -> Tensor:
+        return self.scores

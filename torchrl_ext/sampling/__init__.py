@@ -1,0 +1,1 @@
+"""Where trajectories begin and end."""

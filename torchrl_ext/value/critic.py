@@ -1,0 +1,230 @@
+"""Values and next values of a rollout, from one pass of the critic."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
+from torch import Tensor, nn
+from torchrl.modules import set_recurrent_mode
+
+from torchrl_ext.sampling.boundaries import segments
+from torchrl_ext.value.signals import Ends, next_key
+
+# A CPU is fastest while a chunk's activations stay in its cache. Elsewhere chunks only cap memory.
+CPU_CHUNK_ROWS = 4096
+DEVICE_CHUNK_ROWS = 65536
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+# The critic's inputs by top-level key: tensors, or TensorDicts for nested keys. Slicing these
+# directly costs a fraction of slicing a TensorDict, which decides the speed on small rollouts.
+Columns = dict[str, Any]
+
+
+def is_recurrent(critic: nn.Module) -> bool:
+    """TorchRL's LSTM, GRU and transformer modules all read ``is_init``."""
+    return "is_init" in getattr(critic, "in_keys", ())
+
+
+@contextlib.contextmanager
+def evaluating(network: nn.Module) -> Iterator[list[nn.Module]]:
+    """Turn off dropout and batch statistics for a while, and yield the network's modules."""
+    modules = list(network.modules())
+    # cuDNN cannot differentiate through an RNN in evaluation mode.
+    exempt = nn.RNNBase if torch.is_grad_enabled() else ()
+    training = [module for module in modules if module.training and not isinstance(module, exempt)]
+    for module in training:
+        module.training = False
+    try:
+        yield modules
+    finally:
+        for module in training:
+            module.training = True
+
+
+def critic_values(
+    critic: Any, data: TensorDictBase, value_key: NestedKey, ends: Ends, chunk_rows: int | None
+) -> tuple[Tensor, Tensor]:
+    """Return V(obs) and V(next obs), each with the rollout's batch dimensions in front."""
+    if value_key not in critic.out_keys:
+        raise KeyError(
+            f"the critic writes {critic.out_keys}, not {value_key!r}. Name its output with the "
+            "estimator's set_keys(value=...)."
+        )
+    if chunk_rows is None:
+        chunk_rows = CPU_CHUNK_ROWS if ends.done.is_cpu else DEVICE_CHUNK_ROWS
+    with evaluating(critic) as modules:
+        for module in modules:
+            if isinstance(module, BATCH_NORMS) and not module.track_running_stats:
+                raise ValueError(
+                    "the critic has a BatchNorm without running statistics, so a state's value "
+                    "would depend on the other rows. Set track_running_stats=True or use LayerNorm."
+                )
+        if is_recurrent(critic):
+            return _recurrent(critic, modules, data, value_key, ends, chunk_rows)
+        now, later = _inputs(data, critic.in_keys, critic.in_keys)
+        if any(isinstance(module, nn.RNNBase) for module in modules):
+            # A bare torch RNN may run along any dimension, so its input must keep its shape.
+            value, next_value = (
+                critic(TensorDict(columns, data.batch_size).clone()).get(value_key)
+                for columns in (now, later)
+            )
+            return value, next_value
+        return _feed_forward(critic, now, later, data.batch_size, value_key, ends, chunk_rows)
+
+
+def _inputs(
+    data: TensorDictBase, keys: list[NestedKey], next_keys: list[NestedKey]
+) -> tuple[Columns, Columns]:
+    # An input that the rollout lacks may be optional: if not, the critic names it.
+    keys = [key for key in keys if data.get(key, None) is not None]
+    if not keys:
+        raise KeyError(f"the rollout has none of the critic's inputs, {next_keys}.")
+    next_keys = [key for key in next_keys if key in keys]
+    for key in next_keys:
+        if data.get(next_key(key), None) is None:
+            raise KeyError(
+                f"the rollout has no {next_key(key)!r}, so the value after a trajectory's last "
+                "step cannot be known. Keep the next observation in the rollout (for a Collector, "
+                "compact_obs=False)."
+            )
+    return _columns(data, keys), _columns(data.get("next"), next_keys)
+
+
+def _columns(data: TensorDictBase, keys: list[NestedKey]) -> Columns:
+    if all(isinstance(key, str) for key in keys):
+        return {key: data.get(key) for key in keys}
+    return dict(data.select(*keys).items())
+
+
+def _differs(left: Any, right: Any) -> Tensor | bool:
+    """Mark the rows in which two flat columns differ, or may differ."""
+    if isinstance(left, Tensor) and left.shape == right.shape:
+        differs = left != right
+        return differs.flatten(1).any(1) if left.ndim > 1 else differs
+    if not isinstance(left, TensorDictBase) or not is_tensor_collection(right) or left.is_empty():
+        return True
+    rows: Tensor | bool = False
+    for key, entry in left.items():
+        rows = rows | _differs(entry, right.get(key))
+    return rows
+
+
+def _jumps(now: Columns, later: Columns, stride: int, rows: int, device: torch.device) -> Tensor:
+    """Mark the flat rows whose next observation is not the observation ``stride`` rows on."""
+    jumps = torch.ones(rows, dtype=torch.bool, device=device)
+    if stride < rows:
+        differs: Any = None
+        for key, column in later.items():
+            found = _differs(column[:-stride], now[key][stride:])
+            differs = found if differs is None else differs | found
+        jumps[:-stride] = False if differs is None else differs
+    return jumps
+
+
+def _flat(columns: Columns, ndim: int) -> Columns:
+    return columns if ndim == 1 else {key: x.flatten(0, ndim - 1) for key, x in columns.items()}
+
+
+def _feed_forward(
+    critic: Any,
+    now: Columns,
+    later: Columns,
+    batch: torch.Size,
+    value_key: NestedKey,
+    ends: Ends,
+    chunk_rows: int,
+) -> tuple[Tensor, Tensor]:
+    """Evaluate every observation, then only the next observations that are not among them."""
+    now, later = _flat(now, len(batch)), _flat(later, len(batch))
+    rows, stride = batch.numel(), math.prod(batch[ends.time_dim + 1 :])
+    extra = _jumps(now, later, stride, rows, ends.done.device).nonzero().squeeze(1)
+    total = rows + len(extra)
+    size = math.ceil(total / math.ceil(total / chunk_rows))
+    values = None
+    for start in range(0, total, size):
+        stop = min(start + size, total)
+        wanted = extra[max(start - rows, 0) : max(stop - rows, 0)]
+        chunk = {}
+        for key, column in now.items():
+            parts = [column[start:stop]] if start < rows else []
+            if stop > rows:
+                parts.append(later[key][wanted])
+            # Always a copy, so a critic that works in place cannot change the rollout.
+            chunk[key] = torch.cat(parts) if len(parts) > 1 else parts[0].clone()
+        out = critic(TensorDict(chunk, [stop - start])).get(value_key)
+        if size == total:
+            values = out
+            break
+        if values is None:
+            values = out.new_empty(total, *out.shape[1:])
+        values[start:stop] = out
+    assert values is not None
+    value = values[:rows]
+    next_value = value.roll(-stride, 0).index_copy_(0, extra, values[rows:])
+    shape = (*batch, *values.shape[1:])
+    return value.reshape(shape), next_value.reshape(shape)
+
+
+def _recurrent(
+    critic: Any,
+    modules: list[nn.Module],
+    data: TensorDictBase,
+    value_key: NestedKey,
+    ends: Ends,
+    chunk_rows: int,
+) -> tuple[Tensor, Tensor]:
+    """Run each trajectory from its stored first state, with its last next observation appended.
+
+    So the bootstrap has the memory of the current weights. The stored next state will not do: it
+    comes from older weights, or is all zeros if the collector never ran the critic.
+    """
+    if any(getattr(module, "bidirectional", False) for module in modules):
+        raise ValueError(
+            "the critic has a bidirectional RNN, so its values would depend on later steps. "
+            "Build it with bidirectional=False."
+        )
+    if data.get("is_init", None) is None:
+        raise KeyError(
+            "the critic is recurrent, but the rollout has no 'is_init'. Add InitTracker() to the "
+            "environment's transforms."
+        )
+    written = [key for module in modules for key in getattr(module, "out_keys", ())]
+    observed = [key for key in critic.in_keys if key != "is_init" and next_key(key) not in written]
+    batch, time_dim, device = data.batch_size, ends.time_dim, ends.done.device
+    rows, stride = batch.numel(), math.prod(batch[time_dim + 1 :])
+    now, later = (_flat(x, len(batch)) for x in _inputs(data, critic.in_keys, observed))
+
+    last = _jumps(now, later, stride, rows, device) | ends.done.reshape(rows, -1).all(1)
+    # order[i] is the flat row of the i-th step, when each row of the batch is read along time.
+    order = torch.arange(rows, device=device).view(batch).movedim(time_dim, -1)
+    last[order[..., -1]] = True
+    order = order.flatten()
+    starts, lengths = segments(last[order])
+    # Trajectories of like length share a chunk, so little of it is padding.
+    lengths, longest_first = lengths.sort(descending=True, stable=True)
+    starts = starts[longest_first]
+
+    inputs, next_inputs = TensorDict(now, [rows]), TensorDict(later, [rows])
+    places, pairs, first = [], [], 0
+    while first < len(starts):
+        steps = torch.arange(int(lengths[first]) + 1, device=device)
+        chunk = slice(first, first + max(1, chunk_rows // len(steps)))
+        length = lengths[chunk, None]
+        index = order[starts[chunk, None] + steps.minimum(length - 1)]
+        sequences = inputs[index]
+        sequences["is_init"][:, 1:] = False
+        sequences[steps == length] = next_inputs[index[:, -1]]
+        with set_recurrent_mode(True):
+            out = critic(sequences).get(value_key)
+        real = steps[:-1] < length
+        places.append(index[:, :-1][real])
+        pairs.append(torch.stack([out[:, :-1][real], out[:, 1:][real]]))
+        first = chunk.stop
+    value, next_value = torch.cat(pairs, 1)[:, torch.cat(places).argsort()].unflatten(1, batch)
+    return value, next_value

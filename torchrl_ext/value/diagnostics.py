@@ -1,0 +1,89 @@
+"""What to report about an estimate: where a NaN came from, and the statistics for the logger."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.value.signals import Ends, fit, next_key, read_terminated
+
+
+def check_finite(
+    rollout: TensorDictBase, outputs: TensorDictBase, keys: Any, valid: Tensor | None
+) -> None:
+    """Raise if an advantage or a value target is not finite, and name the entry at fault."""
+    results = [key for key in (keys.advantage, keys.value_target) if key in outputs]
+    padding = None if valid is None else ~valid
+    if all(_first_bad(outputs.get(key), padding) is None for key in results):
+        return
+    like = outputs.get(keys.advantage)
+    unread = padding
+    if next_key(keys.done) in rollout:
+        unread = fit(read_terminated(rollout, keys), like, keys.terminated)
+        unread = unread if padding is None else unread | padding
+    suspects = [
+        (rollout, next_key(keys.reward), padding, "the environment and any reward shaping"),
+        (outputs, keys.value, padding, "that row's observation and the critic's weights"),
+        (outputs, next_key(keys.value), unread, "that row's next observation"),
+        *[(outputs, key, padding, "the estimator and its other inputs") for key in results],
+    ]
+    for source, key, ignored, where in suspects:
+        if key in source:
+            _refuse_bad(fit(source.get(key), like, key), ignored, key, rollout.batch_dims, where)
+
+
+def check_next_observations(
+    data: TensorDictBase, critic: Any, ends: Ends, valid: Tensor | None
+) -> None:
+    """TorchRL's estimators silently swap a NaN next observation for the current one."""
+    shape = (*data.batch_size, -1)
+    unread = ends.terminated.reshape(shape).all(-1)
+    if valid is not None:
+        unread = unread | ~valid.reshape(shape).any(-1)
+    for key in map(next_key, getattr(critic, "in_keys", ())):
+        entry = data.get(key, None)
+        if isinstance(entry, Tensor):
+            _refuse_bad(entry, fit(unread, entry, key), key, data.batch_dims, "the environment")
+
+
+def _first_bad(entry: Tensor, ignored: Tensor | None) -> list[int] | None:
+    bad = ~entry.isfinite()
+    if ignored is not None:
+        bad &= ~ignored
+    return bad.nonzero()[0].tolist() if bad.any() else None
+
+
+def _refuse_bad(
+    entry: Tensor, ignored: Tensor | None, key: NestedKey, batch_dims: int, where: str
+) -> None:
+    index = _first_bad(entry, ignored)
+    if index is not None:
+        raise ValueError(
+            f"{key!r} is {entry[tuple(index)].item()} at row {index[:batch_dims]} of the rollout, "
+            f"which would spoil the advantages, so training stops before the update. Check {where}."
+        )
+
+
+def real_entries(entry: Tensor, valid: Tensor | None) -> Tensor:
+    """The entries that are not padding, flat, and wide enough for statistics."""
+    entry = entry.flatten() if valid is None else entry[valid]
+    return entry.to(torch.promote_types(entry.dtype, torch.float32))
+
+
+def statistics(
+    raw: Tensor, outputs: TensorDictBase, keys: Any, valid: Tensor | None
+) -> dict[str, float]:
+    """The advantage's mean and spread, and the critic's explained variance."""
+    raw = real_entries(raw, valid)
+    found = {"mean": raw.mean().item(), "std": raw.std(correction=0).item()}
+    if keys.value in outputs and keys.value_target in outputs:
+        value, target = (
+            real_entries(outputs.get(k), valid) for k in (keys.value, keys.value_target)
+        )
+        variance = target.var(correction=0).item()
+        if variance > 0:
+            found["explained_variance"] = 1 - (target - value).var(correction=0).item() / variance
+    return found

@@ -1,0 +1,145 @@
+"""The hooks that say when a trainer computes its advantages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.trainers import Trainer, TrainerHookBase
+
+from torchrl_ext import _host
+from torchrl_ext.value.adopt import keys_of
+from torchrl_ext.value.estimate import check_estimator
+from torchrl_ext.value.stage import key_name
+from torchrl_ext.value.wiring import Request, check_trainer, wire
+
+Estimator = Callable[[TensorDictBase], TensorDictBase]
+
+FORMAT_VERSION = 1
+
+
+class _ValueHook(TrainerHookBase):
+    def __init__(self, request: Request) -> None:
+        if request.estimator is not None:
+            check_estimator(request.estimator)
+        self._request = request
+        self._trainer: Trainer | None = None
+        self._wired = False
+
+    def register(self, trainer: Trainer, name: str | None = None) -> None:
+        """Add the hook to ``trainer``. It takes its place in the loop when training starts.
+
+        Args:
+            trainer: A trainer that has not started training.
+            name: Its name in checkpoints: by default ``"value_hook"``, with a suffix if the
+                estimator has an advantage key of its own.
+        """
+        check_trainer(trainer)
+        if self._trainer is not None:
+            raise ValueError("this hook is already registered. Build one for each trainer.")
+        key = self._advantage_key(trainer)
+        for other in _value_hooks(trainer):
+            if other._wired:  # noqa: SLF001
+                raise ValueError("training has started. Register every value hook before train().")
+            if other._advantage_key(trainer) == key:  # noqa: SLF001
+                raise ValueError(
+                    f"the trainer already has a value hook for {key!r}, and takes one per "
+                    "advantage key. Remove one, or give the second an estimator with keys of its "
+                    "own: set_keys(advantage=..., value_target=..., value=...)."
+                )
+        if name is None:
+            plain = self._request.estimator is None or key == "advantage"
+            name = "value_hook" if plain else f"value_hook_{key}"
+        trainer.register_module(name, self)
+        self._trainer = trainer
+        trainer.register_op("setup", self._setup)
+        # For those who call trainer.optim_steps themselves, which skips the setup stage.
+        trainer.register_op("pre_optim_steps", self._setup)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of an estimator that was passed in. An adopted one is saved by its owner."""
+        state: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        if isinstance(self._request.estimator, nn.Module):
+            state["estimator"] = self._request.estimator.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` saved, or raise and change nothing."""
+        version = state_dict.get("format_version")
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"the value hook's saved state has format {version!r}, and this torchrl_ext reads "
+                f"format {FORMAT_VERSION}. If it is newer, upgrade torchrl_ext. Otherwise the "
+                "state is damaged, or is another hook's."
+            )
+        saved, own = (
+            {
+                name: getattr(entry, "shape", None)
+                for name, entry in state.get("estimator", {}).items()
+            }
+            for state in (state_dict, self.state_dict())
+        )
+        if saved != own:
+            raise ValueError(
+                f"the saved value hook's estimator has the state {list(saved)}, and this one's has "
+                f"{list(own)}, or other shapes. Build the hook as it was when saved."
+            )
+        if saved:
+            self._request.estimator.load_state_dict(state_dict["estimator"])
+
+    def _advantage_key(self, trainer: Trainer) -> str:
+        return key_name(keys_of(self._request.estimator, trainer.loss_module).advantage)
+
+    def _setup(self) -> None:
+        if not self._wired:
+            hooks = _value_hooks(self._trainer)
+            wire(self._trainer, [hook._request for hook in hooks])  # noqa: SLF001
+            for hook in hooks:
+                hook._wired = True  # noqa: SLF001
+
+
+def _value_hooks(trainer: Trainer) -> list[_ValueHook]:
+    modules = _host.registered_modules(trainer).values()
+    return [module for module in modules if isinstance(module, _ValueHook)]
+
+
+class RolloutValueHook(_ValueHook):
+    """Compute advantages and value targets once per rollout, and keep them for all its epochs.
+
+    Args:
+        estimator: A TorchRL value estimator, or a function that writes the advantage to a rollout.
+            By default the trainer's, or else the loss's.
+        normalize_once: If the loss normalises each minibatch, normalise the whole rollout once
+            instead, so that a row has the same advantage in every epoch. False leaves it to the
+            loss. Neither adds normalisation where there was none.
+
+    Examples:
+        >>> RolloutValueHook().register(trainer)
+        >>> trainer.train()
+    """
+
+    def __init__(self, estimator: Estimator | None = None, normalize_once: bool = True) -> None:
+        if not isinstance(normalize_once, bool):
+            raise TypeError(f"normalize_once must be True or False, got {normalize_once!r}.")
+        super().__init__(Request(estimator, every_epoch=False, normalize_once=normalize_once))
+
+
+class EpochValueHook(_ValueHook):
+    """Compute advantages and value targets before every epoch, with the current critic.
+
+    Normalisation stays where it was. The stored values stay those of the rollout's first epoch,
+    so that value clipping keeps its anchor.
+
+    Args:
+        estimator: A TorchRL value estimator, or a function that writes the advantage to a rollout.
+            By default the trainer's, or else the loss's.
+
+    Examples:
+        >>> EpochValueHook().register(trainer)
+        >>> trainer.train()
+    """
+
+    def __init__(self, estimator: Estimator | None = None) -> None:
+        super().__init__(Request(estimator, every_epoch=True, normalize_once=False))

@@ -1,0 +1,90 @@
+"""The backward recursion of generalized advantage estimation, as a function of tensors."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+
+def gae_scan(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    *,
+    gamma: float | Tensor,
+    lmbda: float | Tensor,
+    time_dim: int,
+) -> tuple[Tensor, Tensor]:
+    """Return advantages and value targets (Schulman et al. 2015, arXiv:1506.02438).
+
+    ::
+
+        delta[t] = reward[t] + (0 if terminated[t] else gamma * next_value[t]) - value[t]
+        advantage[t] = delta[t] + (0 if done[t] else gamma * lmbda * advantage[t + 1])
+        value_target[t] = advantage[t] + value[t]
+
+    All five tensors have one shape, and so do the results. ``time_dim`` counts from 0. A
+    terminated step is also done, and its next value is never read, so it may be NaN.
+
+    Numbers for ``gamma`` and ``lmbda`` select the compiled scan, on the CPU and outside autograd.
+    Tensors, which may differ from step to step, select plain torch.
+    """
+    dtype = work = value.dtype
+    if dtype not in (torch.float32, torch.float64):
+        work = torch.float32
+        if reward.dtype != dtype or not dtype.is_floating_point:
+            dtype = work
+    if not reward.dtype == value.dtype == next_value.dtype == work:
+        reward, value, next_value = reward.to(work), value.to(work), next_value.to(work)
+
+    signals = reward, value, next_value, done, terminated
+    if (
+        isinstance(gamma, Tensor)
+        or isinstance(lmbda, Tensor)
+        or not value.is_cpu
+        or reward.requires_grad
+        or value.requires_grad
+        or next_value.requires_grad
+        or torch.compiler.is_compiling()
+    ):
+        advantage = _doubling_scan(*signals, gamma, lmbda, time_dim)
+        target = advantage + value
+    else:
+        both = _compiled().scan(*[x.numpy() for x in signals], gamma, lmbda, time_dim)
+        advantage, target = torch.from_numpy(both[0]), torch.from_numpy(both[1])
+    return (advantage, target) if dtype == work else (advantage.to(dtype), target.to(dtype))
+
+
+@functools.cache
+def _compiled() -> ModuleType:
+    # Importing numba takes a good part of a second, which only users of this path should pay.
+    return importlib.import_module("torchrl_ext.value.cpu_scan")
+
+
+def _doubling_scan(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    gamma: float | Tensor,
+    lmbda: float | Tensor,
+    time_dim: int,
+) -> Tensor:
+    """Solve the recursion in log2(T) rounds: each one doubles the steps that a sum covers."""
+    total = reward + gamma * next_value.masked_fill(terminated, 0) - value
+    weight = (~(done | terminated)).to(total.dtype) * gamma * lmbda
+    total, weight = total.to(value.dtype), weight.to(value.dtype)
+    total, weight = total.movedim(time_dim, 0), weight.movedim(time_dim, 0)
+    span = 1
+    while span < len(total):
+        total = torch.cat([total[:-span] + weight[:-span] * total[span:], total[-span:]])
+        weight = torch.cat([weight[:-span] * weight[span:], weight[-span:]])
+        span *= 2
+    return total.movedim(0, time_dim).contiguous()

@@ -1,0 +1,157 @@
+"""Read from a rollout what an estimator needs, checked and in the shape of the values."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from torch import Tensor
+
+from torchrl_ext.sampling.boundaries import id_changes, precedes, resumed_trajectory
+
+MASK = ("collector", "mask")
+TRAJ_IDS = ("collector", "traj_ids")
+
+
+class Ends(NamedTuple):
+    """Where trajectories end. The flags have the shape in which the rollout stores them."""
+
+    done: Tensor
+    """Also set before a step of another trajectory, and before padding."""
+    terminated: Tensor
+    time_dim: int
+
+
+class Signals(NamedTuple):
+    """The inputs of an advantage recursion, all of one shape. Padding holds zeros and is done."""
+
+    reward: Tensor
+    value: Tensor
+    next_value: Tensor
+    done: Tensor
+    terminated: Tensor
+    valid: Tensor | None
+
+
+def next_key(key: NestedKey) -> tuple[str, ...]:
+    return ("next", key) if isinstance(key, str) else ("next", *key)
+
+
+def require(data: TensorDictBase, key: NestedKey, name: str) -> Tensor:
+    """Get the entry that the estimator's key called ``name`` points to."""
+    entry = data.get(key, None)
+    if entry is None:
+        raise KeyError(
+            f"the rollout has no {unravel_key(key)!r}. Store it, or name the right entry with the "
+            f"estimator's set_keys({name}=...). The rollout has {list(data.keys(True, True))}."
+        )
+    return entry
+
+
+def fit(entry: Tensor, like: Tensor, key: NestedKey) -> Tensor:
+    """Repeat an entry that is shared, such as one done flag for all agents, to ``like``'s shape."""
+    if entry.shape == like.shape:
+        return entry
+    shape = (*entry.shape, *[1] * (like.ndim - entry.ndim))
+    if len(shape) > like.ndim or any(
+        size not in (1, full) for size, full in zip(shape, like.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{key!r} has shape {list(entry.shape)}, which does not fit values of shape "
+            f"{list(like.shape)}. The critic must give one value for each reward: [..., 1] for "
+            "one agent, [..., n_agents, 1] for per-agent rewards."
+        )
+    return entry.reshape(shape).expand(like.shape)
+
+
+def find_time_dim(data: TensorDictBase, requested: int | None) -> int:
+    """Follow TorchRL: the requested dimension, else the one named "time", else the last."""
+    ndim = data.batch_dims
+    if not ndim or not data.batch_size.numel():
+        raise ValueError(
+            f"the rollout's batch size is {list(data.batch_size)}, so it has no time steps. Give "
+            "the TensorDict a batch size such as [time] or [envs, time]."
+        )
+    if requested is None:
+        names = data.names
+        return names.index("time") if "time" in names else ndim - 1
+    if not -ndim <= requested < ndim:
+        raise ValueError(
+            f"time_dim={requested} is not a dimension of a rollout with batch size "
+            f"{list(data.batch_size)}. Count batch dimensions only: the last one is -1."
+        )
+    return requested % ndim
+
+
+def real_rows(data: TensorDictBase) -> Tensor | None:
+    """Mark the rows that the collector did not add as padding. None if it marks none."""
+    mask = data.get(MASK, None)
+    return None if mask is None else mask.reshape(data.batch_size).bool()
+
+
+def valid_entries(data: TensorDictBase, keys: Any, like: Tensor) -> Tensor | None:
+    """Mark the entries of ``like`` that neither the collector nor the ``valid`` key rules out."""
+    valid = real_rows(data)
+    if valid is not None:
+        valid = fit(valid, like, MASK)
+    if getattr(keys, "valid", None) is not None:
+        own = fit(require(data, keys.valid, "valid").bool(), like, keys.valid)
+        valid = own if valid is None else valid & own
+    return valid
+
+
+def read_terminated(data: TensorDictBase, keys: Any) -> Tensor:
+    """Read the terminated flag. Without one, a done step is terminated unless it is truncated."""
+    terminated = data.get(next_key(keys.terminated), None)
+    if terminated is not None:
+        return terminated.bool()
+    done_key = next_key(keys.done)
+    done, truncated = data.get(done_key).bool(), data.get((*done_key[:-1], "truncated"), None)
+    return done if truncated is None else done & ~truncated.bool()
+
+
+def read_ends(data: TensorDictBase, keys: Any, time_dim: int) -> Ends:
+    """Read the done flags, and add the cuts that only other entries of the rollout show."""
+    done = require(data, next_key(keys.done), "done").bool()
+    ids, is_init, real = data.get(TRAJ_IDS, None), data.get("is_init", None), real_rows(data)
+    if ids is not None:
+        ids = ids.reshape(data.batch_size)
+        changes = fit(id_changes(ids, time_dim), done, TRAJ_IDS)
+        unmarked = changes & ~done
+        if unmarked.any():
+            _check_time_order(ids, unmarked.reshape(*ids.shape, -1).all(-1), real, time_dim)
+            done = done | changes
+    if is_init is not None:
+        starts = is_init.reshape(*data.batch_size, -1).all(-1)
+        done = done | fit(precedes(starts, time_dim), done, "is_init")
+    if real is not None:
+        done = done | fit(precedes(~real, time_dim), done, MASK)
+    return Ends(done, read_terminated(data, keys), time_dim)
+
+
+def _check_time_order(ids: Tensor, cut: Tensor, real: Tensor | None, time_dim: int) -> None:
+    resumed = resumed_trajectory(ids, cut, real, time_dim)
+    if resumed is not None:
+        raise ValueError(
+            f"the steps of trajectory {resumed} are scattered along dimension {time_dim}, so the "
+            "rows are shuffled or interleaved, or that dimension is not time. Estimate advantages "
+            "before shuffling, or set time_dim. If these are separate pieces in time order, set "
+            "the done flag on the last step of each."
+        )
+
+
+def read_signals(
+    data: TensorDictBase, keys: Any, ends: Ends, value: Tensor, next_value: Tensor
+) -> Signals:
+    """Bring rewards, flags and values to one shape, and blank out the padding."""
+    reward_key = next_key(keys.reward)
+    reward = fit(require(data, reward_key, "reward"), value, reward_key)
+    done = fit(ends.done, value, next_key(keys.done))
+    terminated = fit(ends.terminated, value, next_key(keys.terminated))
+    next_value = fit(next_value, value, next_key(keys.value))
+    valid = valid_entries(data, keys, value)
+    if valid is not None:
+        padding = ~valid
+        reward, value, next_value = (x.masked_fill(padding, 0) for x in (reward, value, next_value))
+        done = done | padding | precedes(padding, ends.time_dim)
+    return Signals(reward, value, next_value, done, terminated, valid)

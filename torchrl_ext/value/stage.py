@@ -1,0 +1,145 @@
+"""The ops that a value hook puts into the training loop."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.value.adopt import Source, loss_key
+from torchrl_ext.value.diagnostics import real_entries, statistics
+from torchrl_ext.value.estimate import Estimate, estimate
+from torchrl_ext.value.normalize import standardize
+from torchrl_ext.value.signals import next_key, real_rows
+
+_LOSS_EPS = 1e-6  # the floor that TorchRL's PPO losses put under the standard deviation
+
+
+def key_name(key: NestedKey) -> str:
+    return key if isinstance(key, str) else ".".join(key)
+
+
+class AdvantageStage:
+    """Writes one estimator's results to the rollout before each epoch, new or as they were."""
+
+    def __init__(
+        self, source: Source, loss: Any, *, every_epoch: bool, normalize_once: bool, flat: bool
+    ) -> None:
+        self.source, self.every_epoch = source, every_epoch
+        self._loss = loss
+        self._advantage_key = loss_key(loss, "advantage")
+        self._normalize_once = normalize_once and source.writes(self._advantage_key)
+        self._flat = flat
+        self._holds_normalization = False
+        self._first: Estimate | None = None
+        self._added: list[NestedKey] = []
+        self._epoch = 0
+        self._logs: dict[str, float] = {}
+        if self._normalize_once and getattr(loss, "normalize_advantage", False):
+            self._independent_dims(batch_dims=1)
+
+    def new_rollout(self) -> None:
+        self._first, self._added, self._epoch = None, [], 0
+        if self._normalize_once and getattr(self._loss, "normalize_advantage", False):
+            self._loss.normalize_advantage, self._holds_normalization = False, True
+
+    def shutdown(self) -> None:
+        # The loss may go on to another trainer, which must find it as the user built it.
+        if self._holds_normalization:
+            self._loss.normalize_advantage, self._holds_normalization = True, False
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        self._epoch += 1
+        if self._first is None:
+            self._first = self._first_estimate(batch)
+            outputs = self._first.outputs
+        elif self.every_epoch:
+            outputs = self._later_estimate(batch, self._first)
+        else:
+            outputs = self._first.outputs
+        # Clones, so that an op which works in place does not compound over the epochs.
+        outputs = outputs.clone()
+        for alias, key in self.source.aliases.items():
+            outputs.set(alias, outputs.get(key))
+        return (batch.copy() if batch.is_locked else batch).update(outputs)
+
+    def logs(self, batch: TensorDictBase) -> dict[str, float]:
+        logs, self._logs = self._logs, {}
+        prefix = key_name(self.source.keys.advantage)
+        return {f"{prefix}/{name}": value for name, value in logs.items()}
+
+    def _estimate(self, batch: TensorDictBase) -> Estimate:
+        return estimate(self.source.estimator, self.source.keys, batch, self.source.target_params)
+
+    def _first_estimate(self, batch: TensorDictBase) -> Estimate:
+        first, keys = self._estimate(batch), self.source.keys
+        outputs = first.outputs
+        self._added = [key for key in outputs.keys(True, True) if key not in batch]
+        self._logs = statistics(first.raw, outputs, keys, first.valid)
+        if self._holds_normalization:
+            dims = self._independent_dims(batch.batch_dims)
+            advantage = outputs.get(keys.advantage)
+            advantage = standardize(advantage, eps=_LOSS_EPS, valid=first.valid, keep_dims=dims)
+            outputs.set(keys.advantage, advantage)
+        # A loss updates its advantage_norm only while it runs the estimator itself.
+        norm = getattr(self._loss, "advantage_norm", None)
+        if norm is not None and self.source.from_loss and self._loss.training:
+            target: Tensor = outputs.get(keys.value_target)
+            real = real_rows(batch)
+            norm.update(target if real is None else target[real])
+        return first
+
+    def _later_estimate(self, batch: TensorDictBase, first: Estimate) -> TensorDictBase:
+        # Without the last results, which an estimator might take for work already done.
+        latest = self._estimate(batch.exclude(*self._added))
+        shift = real_entries(latest.raw - first.raw, first.valid).abs().mean().item()
+        # A name for each epoch: the trainer passes on one value per name and rollout.
+        self._logs = {f"shift_epoch_{self._epoch}": shift}
+        # Value clipping measures from the rollout's first values, so those stay.
+        value = self.source.keys.value
+        return latest.outputs.update(first.outputs.select(value, next_key(value), strict=False))
+
+    def _independent_dims(self, batch_dims: int) -> list[int]:
+        """Translate the loss's excluded dimensions from a minibatch's shape to the rollout's."""
+        dims = getattr(self._loss, "normalize_advantage_exclude_dims", ())
+        if any(dim == 0 or (dim > 0 and not self._flat) for dim in dims):
+            raise ValueError(
+                f"the loss's normalize_advantage_exclude_dims={dims} counts from the front of a "
+                "minibatch, which a rollout does not share. Count from the end, as in (-2,), or "
+                "pass normalize_once=False."
+            )
+        return [dim if dim < 0 else dim - 1 + batch_dims for dim in dims]
+
+
+def check_minibatch(batch: TensorDictBase, *, loss: Any, written: list[NestedKey]) -> None:
+    """Stop at a minibatch on which a TorchRL loss would silently compute wrong advantages."""
+    key = loss_key(loss, "advantage")
+    if key is None:
+        return
+    advantage = batch.get(key, None)
+    if advantage is None:
+        if key in written:
+            fix = "Store rollouts at 'pre_epoch', and keep that key when you sample them."
+        else:
+            fix = f"The hooks write {written}: make the names agree with set_keys(advantage=...)."
+        raise KeyError(
+            f"the loss reads {key!r}, which the minibatch lacks, so it would estimate advantages "
+            f"itself, on rows that may be shuffled. {fix}"
+        )
+    if not getattr(loss, "normalize_advantage", False):
+        return
+    real = real_rows(batch)
+    if real is not None and not real.all():
+        raise ValueError(
+            "the loss normalises each minibatch, and would count this one's padding. Register "
+            "torchrl.trainers.mask_batch at 'process_optim_batch', collect with split_trajs=False, "
+            "or use RolloutValueHook(), which normalises the real rows."
+        )
+    dims = getattr(loss, "normalize_advantage_exclude_dims", ())
+    if 1 < advantage.numel() == math.prod(advantage.shape[dim] for dim in dims):
+        raise ValueError(
+            "the loss normalises each minibatch, and this one has a single row, which gives NaN. "
+            "Choose a batch size that does not leave one row over, or use RolloutValueHook()."
+        )
