@@ -4,6 +4,7 @@ Each rival is the faster of its variants: GAE with the loop or the vectorised re
 bare network in one call or in chunks.
 """
 
+import os
 import tracemalloc
 from collections.abc import Callable
 from itertools import accumulate, product
@@ -75,6 +76,7 @@ def compare(shape: tuple[int, int], rounds: int) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start
     rounds = start(__doc__, ["torch", "torchrl", "numba"])
     print_header(
         "envs, steps",

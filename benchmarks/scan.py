@@ -20,17 +20,19 @@ from harness import (
     start,
 )
 from stable_baselines3.common.buffers import RolloutBuffer
-from tianshou.algorithm.algorithm_base import _gae as tianshou_gae
+from tianshou.algorithm.algorithm_base import Algorithm, _gae
+from tianshou.data import Batch, VectorReplayBuffer
 from torchrl.objectives.value.functional import (
     generalized_advantage_estimate,
     vec_generalized_advantage_estimate,
 )
 
+from torchrl_ext.value import cpu_scan
 from torchrl_ext.value.scan import gae_scan
 
 
 def contenders(envs: int, steps: int) -> dict[str, Callable[[], object]]:
-    """Each one computes advantages and value targets, and returns the advantages."""
+    """Each library's own entry point, from a critic's output to advantages and value targets."""
     after = make_rollout(envs, steps, truncations=False)["next"]
     reward, done, terminated = after["reward"], after["done"], after["terminated"]
     path = torch.randn(envs, steps + 1, 1)
@@ -46,13 +48,24 @@ def contenders(envs: int, steps: int) -> dict[str, Callable[[], object]]:
         buffer.compute_returns_and_advantage(last_value, last_done)
         return buffer.advantages.T
 
+    replay = VectorReplayBuffer(envs * steps, envs)
+    zeros, ended = np.zeros(envs), terminated[..., 0].numpy()
+    for t in range(steps):
+        step = {"rew": reward[:, t, 0].numpy(), "terminated": ended[:, t], "truncated": zeros > 0}
+        replay.add(Batch(obs=zeros, act=zeros, **step))
+    batch, indices = replay.sample(0)
+
+    def tianshou() -> np.ndarray:
+        return Algorithm.compute_episodic_return(
+            batch, replay, indices, next_value, value, GAMMA, LMBDA
+        )[1]
+
+    # The innermost functions, from NumPy arrays to NumPy arrays. Tianshou's does less: its caller
+    # masks the next values, marks the ends of rows and adds the targets.
+    arrays = [x.numpy() for x in (reward, value, next_value, done, terminated)]
     ends = done.clone()
     ends[:, -1] = True
     flat = [x.flatten().numpy() for x in (value, next_value * ~terminated, reward, ends)]
-
-    def tianshou() -> np.ndarray:
-        advantage = tianshou_gae(*flat, GAMMA, LMBDA)
-        return (advantage, advantage + flat[0])[0]
 
     return {
         "ours": lambda: gae_scan(
@@ -62,27 +75,27 @@ def contenders(envs: int, steps: int) -> dict[str, Callable[[], object]]:
         "vectorised": lambda: vec_generalized_advantage_estimate(*for_torchrl)[0],
         "sb3": sb3,
         "tianshou": tianshou,
+        "our kernel": lambda: cpu_scan.scan(*arrays, GAMMA, LMBDA, 1)[0],
+        "their kernel": lambda: _gae(*flat, GAMMA, LMBDA),
     }
 
 
 def main() -> None:
     rounds = start(__doc__, ["torch", "torchrl", "numba", "stable-baselines3", "tianshou"])
     print("How many times faster our scan is than each peer:\n")
-    print_header(
-        "envs, steps", "ours", "TorchRL (its faster path)", "Stable-Baselines3", "Tianshou"
-    )
+    peers = "TorchRL, its faster path", "Stable-Baselines3", "Tianshou", "Tianshou, kernels only"
+    print_header("envs, steps", "our scan", *peers)
     for shape in SHAPES:
         runs = contenders(*shape)
         results = [np.asarray(run()).reshape(shape) for run in runs.values()]
         for result in results[1:]:
             np.testing.assert_allclose(result, results[0], atol=1e-3)
         seconds = median_seconds(runs, rounds)
-        path = min("loop", "vectorised", key=seconds.__getitem__)
-        ratio = {name: f"{time / seconds['ours']:.1f}x" for name, time in seconds.items()}
+        rivals = min(seconds["loop"], seconds["vectorised"]), seconds["sb3"], seconds["tianshou"]
+        ratios = [rival / seconds["ours"] for rival in rivals]
+        ratios.append(seconds["their kernel"] / seconds["our kernel"])
         ours = f"{seconds['ours'] * 1e6:.0f} µs"
-        print_row(
-            str(list(shape)), ours, f"{ratio[path]} ({path})", ratio["sb3"], ratio["tianshou"]
-        )
+        print_row(str(list(shape)), ours, *[f"{ratio:.1f}x" for ratio in ratios])
 
 
 if __name__ == "__main__":

@@ -38,13 +38,21 @@ def evaluating(network: nn.Module) -> Iterator[list[nn.Module]]:
     # cuDNN cannot differentiate through an RNN in evaluation mode.
     exempt = nn.RNNBase if torch.is_grad_enabled() else ()
     training = [module for module in modules if module.training and not isinstance(module, exempt)]
-    for module in training:
-        module.training = False
+    _set_training(training, False)
     try:
         yield modules
     finally:
-        for module in training:
-            module.training = True
+        _set_training(training, True)
+
+
+def _set_training(modules: list[nn.Module], mode: bool) -> None:
+    for module in modules:
+        # Module.__setattr__ is slow enough to show on small rollouts. Scripted and compiled
+        # modules keep the flag elsewhere, and need it.
+        if "training" in module.__dict__:
+            module.__dict__["training"] = mode
+        else:
+            module.training = mode
 
 
 def critic_values(
@@ -106,7 +114,7 @@ def _differs(left: Any, right: Any) -> Tensor | bool:
     """Mark the rows in which two flat columns differ, or may differ."""
     if isinstance(left, Tensor) and left.shape == right.shape:
         differs = left != right
-        return differs.flatten(1).any(1) if left.ndim > 1 else differs
+        return differs.any(tuple(range(1, left.ndim))) if left.ndim > 1 else differs
     if not isinstance(left, TensorDictBase) or not is_tensor_collection(right) or left.is_empty():
         return True
     rows: Tensor | bool = False
@@ -144,17 +152,16 @@ def _feed_forward(
     now, later = _flat(now, len(batch)), _flat(later, len(batch))
     rows, stride = batch.numel(), math.prod(batch[ends.time_dim + 1 :])
     extra = _jumps(now, later, stride, rows, ends.done.device).nonzero().squeeze(1)
-    total = rows + len(extra)
+    total = rows + extra.shape[0]
     size = math.ceil(total / math.ceil(total / chunk_rows))
     values = None
     for start in range(0, total, size):
         stop = min(start + size, total)
-        wanted = extra[max(start - rows, 0) : max(stop - rows, 0)]
         chunk = {}
         for key, column in now.items():
             parts = [column[start:stop]] if start < rows else []
             if stop > rows:
-                parts.append(later[key][wanted])
+                parts.append(later[key][extra[max(start - rows, 0) : stop - rows]])
             # Always a copy, so a critic that works in place cannot change the rollout.
             chunk[key] = torch.cat(parts) if len(parts) > 1 else parts[0].clone()
         out = critic(TensorDict(chunk, [stop - start])).get(value_key)

@@ -61,7 +61,8 @@ def fit(entry: Tensor, like: Tensor, key: NestedKey) -> Tensor:
             f"{list(like.shape)}. The critic must give one value for each reward: [..., 1] for "
             "one agent, [..., n_agents, 1] for per-agent rewards."
         )
-    return entry.reshape(shape).expand(like.shape)
+    entry = entry.view(*shape)
+    return entry if shape == like.shape else entry.expand_as(like)
 
 
 def find_time_dim(data: TensorDictBase, requested: int | None) -> int:
@@ -86,7 +87,11 @@ def find_time_dim(data: TensorDictBase, requested: int | None) -> int:
 def real_rows(data: TensorDictBase) -> Tensor | None:
     """Mark the rows that the collector did not add as padding. None if it marks none."""
     mask = data.get(MASK, None)
-    return None if mask is None else mask.reshape(data.batch_size).bool()
+    return None if mask is None else _per_row(mask, data).bool()
+
+
+def _per_row(entry: Tensor, data: TensorDictBase) -> Tensor:
+    return entry if entry.ndim == data.batch_dims else entry.reshape(data.batch_size)
 
 
 def valid_entries(data: TensorDictBase, keys: Any, like: Tensor) -> Tensor | None:
@@ -115,9 +120,9 @@ def read_ends(data: TensorDictBase, keys: Any, time_dim: int) -> Ends:
     done = require(data, next_key(keys.done), "done").bool()
     ids, is_init, real = data.get(TRAJ_IDS, None), data.get("is_init", None), real_rows(data)
     if ids is not None:
-        ids = ids.reshape(data.batch_size)
+        ids = _per_row(ids, data)
         changes = fit(id_changes(ids, time_dim), done, TRAJ_IDS)
-        unmarked = changes & ~done
+        unmarked = changes > done
         if unmarked.any():
             _check_time_order(ids, unmarked.reshape(*ids.shape, -1).all(-1), real, time_dim)
             done = done | changes
