@@ -77,7 +77,9 @@ def twin(module: nn.Module, cls: type | None = None, **attributes: Any) -> Any:
 
 def chosen_estimator(loss: Any) -> ValueEstimatorBase | None:
     """The loss's estimator. Unlike ``loss.value_estimator``, this never builds a default one."""
-    return getattr(loss, "_value_estimator", None)
+    # nn.Module files ``loss.value_estimator = ...`` as a submodule, past the loss's own setter.
+    assigned = getattr(loss, "_modules", {}).get("value_estimator")
+    return getattr(loss, "_value_estimator", None) if assigned is None else assigned
 
 
 def without_recurrent_mode(function: Any) -> Any:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
@@ -115,7 +116,7 @@ def _differs(left: Any, right: Any) -> Tensor | bool:
     if isinstance(left, Tensor) and left.shape == right.shape:
         differs = left != right
         return differs.any(tuple(range(1, left.ndim))) if left.ndim > 1 else differs
-    if not isinstance(left, TensorDictBase) or not is_tensor_collection(right) or left.is_empty():
+    if isinstance(left, Tensor) or is_non_tensor(left):
         return True
     rows: Tensor | bool = False
     for key, entry in left.items():

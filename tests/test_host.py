@@ -1,0 +1,64 @@
+"""One test for each private name of TorchRL that ``_host`` relies on, so an upgrade fails here."""
+
+import pytest
+import torch
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE, VTrace
+
+from tests import tiny
+from tests.oracles import close
+from torchrl_ext import _host
+
+
+@pytest.mark.parametrize(("stage", "name"), _host._STAGES.items())
+def test_op_lists_hold_the_wrapped_op_and_its_kwargs(stage, name):
+    trainer = tiny.plain_trainer()
+    trainer.register_op(stage, print, end="")
+    [(timed, kwargs)] = getattr(trainer, name)
+    assert (timed.__wrapped__, kwargs) == (print, {"end": ""})
+
+
+def test_trainer_modules():
+    trainer, module = tiny.plain_trainer(), object()
+    trainer.register_module("mine", module)
+    assert trainer._modules["mine"] is module
+
+
+def test_loss_value_estimator_is_none_until_it_is_asked_for():
+    loss = ClipPPOLoss(tiny.make_actor(), tiny.make_critic())
+    assert loss._value_estimator is None
+    assert loss.value_estimator is loss._value_estimator is not None
+
+
+def test_ctx_factory_in_the_recurrent_mode_decorator():
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=None)
+    assert _host.without_recurrent_mode(set_recurrent_mode(True)(gae)) is gae
+    other = torch.no_grad()(gae)
+    assert _host.without_recurrent_mode(other) is other
+
+
+def test_sampler_sample_list_len_storage_and_empty():
+    buffer = tiny.make_buffer(4, batch_size=3)
+    buffer.extend(tiny.random_rollout(4))
+    sampler, left = buffer.sampler, []
+    for _ in range(2):
+        buffer.sample()
+        left.append(len(sampler._sample_list))
+    assert (left, sampler.len_storage) == ([1, 4], 4)
+    sampler._empty()
+    assert sampler._sample_list is None
+
+
+def test_buffer_prefetch_queue_holds_futures():
+    buffer = tiny.make_buffer(4, batch_size=1, prefetch=2)
+    buffer.extend(tiny.random_rollout(4))
+    buffer.sample()
+    assert len(buffer._prefetch_queue.popleft().result()[0]) == 1
+
+
+def test_vtrace_asks_its_actor_for_dist_sample():
+    rollout = tiny.make_rollout([0], [0], reward=[8]).set("action_log_prob", torch.zeros(1))
+    actor = _host.ScoredActor(torch.tensor([0.25]).log())
+    VTrace(gamma=0.5, actor_network=actor, value_network=tiny.identity_critic())(rollout)
+    close(rollout["advantage"], [2])
