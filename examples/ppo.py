@@ -24,7 +24,8 @@ from torchrl_ext import EpochValueHook, RolloutValueHook
 
 NUM_ENVS = 8
 FRAMES_PER_BATCH = 1024
-GAMMA = {"Pendulum-v1": 0.9}  # the one setting that does not suit every small task
+SETTINGS = {"learning_rate": 1e-3, "gamma": 0.98, "lmbda": 0.9}
+TASK_SETTINGS = {"Pendulum-v1": {"learning_rate": 3e-3, "gamma": 0.9}}
 EVALUATION_EPISODES = 20
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
@@ -161,14 +162,12 @@ def main():
         frames_per_batch=FRAMES_PER_BATCH,
         minibatch_size=256,
         num_epochs=10,
-        learning_rate=1e-3,
-        gamma=GAMMA.get(args.env, 0.98),
-        lmbda=0.9,
         loss_kwargs={"entropy_bonus": False},
         collector_kwargs={"policy_device": args.device, "storing_device": args.device},
         logger=TensorboardLogger(args.run_dir.name, log_dir=str(args.log_dir)),
         log_interval=0,
         enable_logging=False,
+        **SETTINGS | TASK_SETTINGS.get(args.env, {}),
     )
     decay = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 1.0, 0.0, total_iters=rollouts)
     LRSchedulerHook(decay).register(trainer)

@@ -33,9 +33,14 @@ def test_loss_value_estimator_is_none_until_it_is_asked_for():
 
 def test_ctx_factory_in_the_recurrent_mode_decorator():
     gae = GAE(gamma=0.9, lmbda=0.9, value_network=None)
-    assert _host.without_recurrent_mode(set_recurrent_mode(True)(gae)) is gae
-    other = torch.no_grad()(gae)
-    assert _host.without_recurrent_mode(other) is other
+    assert _host.undecorated(torch.no_grad()(set_recurrent_mode(True)(gae))) is gae
+    other = set_recurrent_mode(False)(gae)
+    assert _host.undecorated(other) is other
+
+
+def test_orig_mod_of_a_compiled_module():
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=None)
+    assert _host.undecorated(torch.compile(gae, backend="eager")) is gae
 
 
 def test_sampler_sample_list_len_storage_and_empty():

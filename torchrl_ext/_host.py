@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, no_grad
 from torchrl.data import ReplayBuffer
 from torchrl.envs import ExplorationType
 from torchrl.modules import set_recurrent_mode
@@ -82,14 +82,19 @@ def chosen_estimator(loss: Any) -> ValueEstimatorBase | None:
     return getattr(loss, "_value_estimator", None) if assigned is None else assigned
 
 
-def without_recurrent_mode(function: Any) -> Any:
-    """Undo ``set_recurrent_mode(True)(estimator)``, as built by ``PPOTrainer.from_env``."""
-    if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
-        factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
+def undecorated(estimator: Any) -> Any:
+    """Take off the wrappers that a value hook makes redundant, to get at the estimator's settings.
+
+    They are ``torch.compile``, ``torch.no_grad()``, and the ``set_recurrent_mode(True)`` that
+    ``PPOTrainer.from_env`` puts around its estimator.
+    """
+    inner = getattr(estimator, "_orig_mod", None)
+    if inspect.isfunction(estimator) and hasattr(estimator, "__wrapped__"):
+        factory = inspect.getclosurevars(estimator).nonlocals.get("ctx_factory")
         context = getattr(factory, "__self__", None)
-        if isinstance(context, set_recurrent_mode) and context.mode:
-            return function.__wrapped__
-    return function
+        recurrent = isinstance(context, set_recurrent_mode) and context.mode
+        inner = estimator.__wrapped__ if recurrent or isinstance(context, no_grad) else None
+    return estimator if inner is None else undecorated(inner)
 
 
 def restart_pass(buffer: ReplayBuffer) -> None:

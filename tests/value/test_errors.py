@@ -87,6 +87,16 @@ def test_two_buffers(hook):
     refused_at_setup(trainer, hook(), "one ReplayBufferTrainer")
 
 
+def test_a_buffer_hook_with_its_own_sampling(hook):
+    class Halving(ReplayBufferTrainer):
+        def sample(self, batch):
+            return super().sample(batch)[::2]
+
+    trainer = tiny.plain_trainer(optim_steps_per_batch=None)
+    Halving(make_buffer()).register(trainer)
+    refused_at_setup(trainer, hook(), "Halving's own would be lost")
+
+
 def test_nothing_to_adopt(hook):
     refused_at_setup(tiny.plain_trainer(Regression()), hook(), r"Regression.*estimator=FastGAE")
 
@@ -155,7 +165,7 @@ class TestRegister:
 
     def test_a_subclass_that_would_vmap_its_critic(self, hook):
         for critic in (tiny.recurrent_critic("gru"), make_critic(nn.BatchNorm1d(8))):
-            with pytest.raises(ValueError, match="vmap.*FastGAE"):
+            with pytest.raises(ValueError, match=r"vmap.*FastGAE"):
                 hook(MyGAE(gamma=0.9, lmbda=0.9, value_network=critic))
 
     def test_a_discount_above_one(self, hook):
@@ -302,6 +312,12 @@ class TestWarnings:
         trainer = tiny.ppo_trainer(loss, env=tiny.Walk().append_transform(InitTracker()))
         hook().register(trainer)
         with pytest.warns(UserWarning, match="across unrelated rows"):
+            trainer.train()
+
+    def test_a_critic_that_the_loss_does_not_train(self, hook):
+        trainer = tiny.ppo_trainer()
+        hook(gae_for(ppo_loss())).register(trainer)
+        with pytest.warns(UserWarning, match="shares no weights"):
             trainer.train()
 
     def test_rewards_normalised_too_late(self, hook):

@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import InitTracker
 from torchrl.modules import RunningValueNorm
 from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss, ReinforceLoss, SoftUpdate
@@ -74,11 +76,17 @@ def same_td():
     return tiny.ppo_trainer(collector_kwargs={"return_same_td": True})
 
 
+def locked():
+    trainer = tiny.ppo_trainer()
+    trainer.register_op("batch_process", lambda batch: batch.lock_())
+    return trainer
+
+
 def from_env():
     return tiny.from_env_trainer(loss_kwargs={"normalize_advantage": False})
 
 
-NORMALIZING = [direct, without_buffer, unbatched_env, same_td]
+NORMALIZING = [direct, without_buffer, unbatched_env, same_td, locked]
 RAW = [
     from_env,
     without_gae,
@@ -348,6 +356,17 @@ class TestAdoption:
         expected = oracles.gae(after["reward"], value, next_value, *flags, GAMMA, LMBDA)
         close(last.seen["advantage"], last.ordered(expected))
 
+    def test_a_subclass_of_the_stock_hook_keeps_its_behaviour(self, hook, due):
+        class Doubling(ValueEstimatorHook):
+            def __call__(self, batch):
+                return batch.set("advantage", 2 * super().__call__(batch)["advantage"])
+
+        trainer = tiny.ppo_trainer(add_gae=False)
+        Doubling(gae_for(trainer.loss_module)).register(trainer)
+        hook().register(trainer)
+        for epoch in watch.train(trainer):
+            close(epoch.seen["advantage"], 2 * due(epoch).gae())
+
     def test_a_leftover_advantage_is_replaced(self, hook, due):
         trainer = plain()
         trainer.register_op("batch_process", lambda b: b.set("advantage", torch.ones(*b.shape, 1)))
@@ -458,3 +477,17 @@ def test_a_batch_norm_critic(hook, due):
     hook().register(trainer)
     for epoch in watch.train(trainer):
         close(epoch.seen["advantage"], standardized(due(epoch).gae()))
+
+
+def test_workers_whose_steps_are_joined_along_time():
+    loss = ppo_loss()
+    collector = MultiSyncCollector(
+        [partial(tiny.Walk, 2)] * 2, loss.actor_network, frames_per_batch=ROWS, cat_results=-1
+    )
+    trainer = tiny.plain_trainer(chosen(loss), collector=collector, rollouts=1)
+    RolloutValueHook().register(trainer)
+    first = watch.train(trainer)[0]
+    assert not first.rollout["next", "done"][:, tiny.STEPS - 1].all()
+    by_worker = first.rollout.split(tiny.STEPS, dim=1)
+    expected = [oracles.rollout_gae(first.critic, part, GAMMA, LMBDA) for part in by_worker]
+    close(first.minibatches[0]["advantage"], torch.cat(expected, dim=1))

@@ -6,6 +6,7 @@ Nothing here changes the trainer.
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 import warnings
 from dataclasses import dataclass, field
@@ -48,11 +49,17 @@ def loss_key(loss: Any, name: str) -> NestedKey | None:
 
 def keys_of(estimator: Any, loss: Any) -> Any:
     """An estimator's keys. A plain function is taken to use the loss's."""
-    wrapped = getattr(estimator, "__wrapped__", estimator)
-    if isinstance(wrapped, ValueEstimatorBase):
-        return wrapped.tensor_keys
+    inner = _estimator_in(estimator)
+    if inner is not None:
+        return inner.tensor_keys
     names = ("advantage", "value_target", "value", "reward", "done", "terminated")
     return GAE.default_keys(**{name: key for name in names if (key := loss_key(loss, name))})
+
+
+def _estimator_in(function: Any) -> ValueEstimatorBase | None:
+    inner = inspect.unwrap(_host.undecorated(function))
+    inner = inner.value_estimator if isinstance(inner, ValueEstimatorHook) else inner
+    return inner if isinstance(inner, ValueEstimatorBase) else None
 
 
 def choose_sources(trainer: Trainer, estimators: list[Any]) -> list[Source]:
@@ -95,16 +102,16 @@ def _check_distinct(first: Source, second: Source) -> None:
 
 
 def _source(estimator: Any, loss: Any) -> Source:
-    estimator = _host.without_recurrent_mode(estimator)
+    estimator = _host.undecorated(estimator)
     return Source(estimator, keys_of(estimator, loss))
 
 
 def _stock_sources(trainer: Trainer) -> list[Source]:
     sources = []
     for op in _host.ops(trainer, "batch_process", "pre_epoch", "process_optim_batch"):
-        if isinstance(op.function, ValueEstimatorHook):
+        if type(op.function) is ValueEstimatorHook:
             estimator = op.function.value_estimator
-        elif isinstance(getattr(op.function, "__wrapped__", op.function), ValueEstimatorBase):
+        elif isinstance(op.function, ValueEstimatorHook) or _estimator_in(op.function) is not None:
             estimator = op.function
         else:
             continue

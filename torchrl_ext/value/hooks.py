@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 class _ValueHook(TrainerHookBase):
     def __init__(self, request: Request) -> None:
         if request.estimator is not None:
-            check_estimator(request.estimator)
+            check_estimator(_host.undecorated(request.estimator))
         self._request = request
         self._trainer: Trainer | None = None
         self._wired = False

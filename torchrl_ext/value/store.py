@@ -35,6 +35,12 @@ def find_store(trainer: Trainer) -> RolloutStore | None:
             "epoch every transition once. Register one, whole, with its register(trainer), and "
             "fill any other buffer from an op of your own."
         )
+    cls = type(samples[0].function.__self__)
+    if (cls.extend, cls.sample) != (ReplayBufferTrainer.extend, ReplayBufferTrainer.sample):
+        raise ValueError(
+            f"a value hook replaces extend and sample, so {cls.__name__}'s own would be lost. Use "
+            "a ReplayBufferTrainer, and make the changes in ops at 'process_optim_batch'."
+        )
     return RolloutStore(trainer, extends, samples[0])
 
 
@@ -122,7 +128,8 @@ class RolloutStore:
         if not isinstance(sampler, SamplerWithoutReplacement) or isinstance(sampler, SliceSampler):
             raise ValueError(
                 f"the replay buffer's {type(sampler).__name__} does not give each transition once "
-                "per epoch. Build the buffer with sampler=SamplerWithoutReplacement()."
+                "per epoch. Build the buffer with sampler=SamplerWithoutReplacement(). An "
+                "off-policy trainer takes no value hook."
             )
         if self._batch_size is None:
             raise ValueError("the replay buffer has no batch size. Build it with batch_size=...")

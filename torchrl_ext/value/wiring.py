@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.trainers import RewardNormalizer, Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.value.adopt import Source, choose_sources
+from torchrl_ext.value.adopt import Source, choose_sources, loss_key
 from torchrl_ext.value.critic import is_recurrent
 from torchrl_ext.value.stage import AdvantageStage, check_minibatch, key_name
 from torchrl_ext.value.store import RolloutStore, find_store
@@ -116,6 +116,7 @@ def _check_expected_rollout(trainer: Trainer, store: RolloutStore, sources: list
         store.flat
         and env is not None
         and getattr(collector, "postproc", None) is None
+        and getattr(collector, "trajs_per_batch", None) is None
         and len(_host.ops(trainer, "batch_process", "pre_epoch")) == known
     ):
         rows, envs = getattr(collector, "requested_frames_per_batch", 0), env.batch_size.numel()
@@ -125,7 +126,7 @@ def _check_expected_rollout(trainer: Trainer, store: RolloutStore, sources: list
 
 def _warn(trainer: Trainer, stages: list[AdvantageStage], flat: bool) -> None:
     """Point out what works as asked, but is seldom what was meant."""
-    messages = []
+    loss, messages = trainer.loss_module, []
     for stage in stages:
         estimator = stage.source.estimator
         reads_values = getattr(estimator, "value_network", True) is None
@@ -134,6 +135,13 @@ def _warn(trainer: Trainer, stages: list[AdvantageStage], flat: bool) -> None:
                 "the estimator takes the values that the rollout holds (value_network=None or "
                 "skip_existing=True), so EpochValueHook cannot refresh them. Give it the critic, "
                 "or use RolloutValueHook."
+            )
+        if stage.source.writes(loss_key(loss, "advantage")) and _are_unrelated(
+            stage.source.critic, getattr(loss, "critic_network", None)
+        ):
+            messages.append(
+                "the estimator's value_network shares no weights with the critic that the loss "
+                "trains. Unless something else trains it, pass the loss's critic_network."
             )
         if flat and is_recurrent(stage.source.critic):
             messages.append(
@@ -145,7 +153,14 @@ def _warn(trainer: Trainer, stages: list[AdvantageStage], flat: bool) -> None:
         if isinstance(getattr(op.function, "__self__", None), RewardNormalizer):
             messages.append(
                 "RewardNormalizer rescales minibatches, after the advantages are computed, so it "
-                "does not affect them. Register its normalize_reward at 'batch_process' instead."
+                "does not affect them. Register its update_reward_stats and normalize_reward at "
+                "'batch_process' instead."
             )
     for message in messages:
         warnings.warn(message, stacklevel=1)
+
+
+def _are_unrelated(first: Any, second: Any) -> bool:
+    if first is None or second is None or first is second:
+        return False
+    return set(first.parameters()).isdisjoint(second.parameters())
