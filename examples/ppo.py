@@ -162,7 +162,8 @@ def main():
         frames_per_batch=FRAMES_PER_BATCH,
         minibatch_size=256,
         num_epochs=10,
-        loss_kwargs={"entropy_bonus": False},
+        # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
+        loss_kwargs={"loss_critic_type": "l2", "critic_coeff": 0.5, "entropy_bonus": False},
         collector_kwargs={"policy_device": args.device, "storing_device": args.device},
         logger=TensorboardLogger(args.run_dir.name, log_dir=str(args.log_dir)),
         log_interval=0,
