@@ -25,7 +25,10 @@ from torchrl_ext import EpochValueHook, RolloutValueHook
 NUM_ENVS = 8
 FRAMES_PER_BATCH = 1024
 SETTINGS = {"learning_rate": 1e-3, "gamma": 0.98, "lmbda": 0.9}
-TASK_SETTINGS = {"Pendulum-v1": {"learning_rate": 3e-3, "gamma": 0.9}}
+TASK_SETTINGS = {
+    "Acrobot-v1": {"gamma": 0.99, "lmbda": 0.95},
+    "Pendulum-v1": {"learning_rate": 3e-3, "gamma": 0.9},
+}
 EVALUATION_EPISODES = 20
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 

@@ -201,6 +201,11 @@ class TestNotFinite:
         hook(cls(gamma=0.9, value_network=trainer.loss_module.critic_network)).register(trainer)
         stops_before_any_update(trainer, named + r" at row \[2, 5\]")
 
+    def test_a_subclass_that_reads_the_value_after_termination(self, hook):
+        trainer = self.spoiled(("next", "observation"), torch.inf, terminated=True)
+        hook(gae_for(trainer.loss_module, MyGAE)).register(trainer)
+        stops_before_any_update(trainer, r"'next', 'state_value'\) is nan at row \[2, 5\]")
+
     def test_a_critic_that_diverges_between_epochs(self):
         trainer = tiny.ppo_trainer()
         EpochValueHook().register(trainer)

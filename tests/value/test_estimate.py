@@ -79,6 +79,15 @@ def test_estimators(name, padded, hook, due):
         close(epoch.seen["advantage"], epoch.ordered(expected))
 
 
+def test_a_subclass_stops_before_padding_that_only_the_mask_shows():
+    trainer = tiny.ppo_trainer(collector_kwargs={"split_trajs": True}, rollouts=1)
+    trainer.register_op("batch_process", lambda batch: batch.exclude(("collector", "traj_ids")))
+    RolloutValueHook(estimator_for(trainer, "subclass")[0]).register(trainer)
+    first = watch.train(trainer)[0]
+    expected = oracles.rollout_gae(first.critic, cut_at_padding(first), GAMMA, LMBDA)
+    close(first.seen["advantage"], first.ordered(expected))
+
+
 @pytest.mark.parametrize("name", STOCK)
 def test_a_next_value_that_is_not_finite_is_harmless_after_termination(name):
     def spoil(batch):

@@ -12,16 +12,19 @@ from torchrl_ext.value.signals import Ends, fit, next_key, read_terminated
 
 
 def check_finite(
-    rollout: TensorDictBase, outputs: TensorDictBase, keys: Any, valid: Tensor | None
+    rollout: TensorDictBase, outputs: TensorDictBase, keys: Any, valid: Tensor | None, stock: bool
 ) -> None:
-    """Raise if an advantage or a value target is not finite, and name the entry at fault."""
+    """Raise if an advantage or a value target is not finite, and name the entry at fault.
+
+    Only ``stock`` estimators are known to be safe from the next value of a terminated step.
+    """
     results = [key for key in (keys.advantage, keys.value_target) if key in outputs]
     padding = None if valid is None else ~valid
     if all(_first_bad(outputs.get(key), padding) is None for key in results):
         return
     like = outputs.get(keys.advantage)
     unread = padding
-    if next_key(keys.done) in rollout:
+    if stock:
         unread = fit(read_terminated(rollout, keys), like, keys.terminated)
         unread = unread if padding is None else unread | padding
     suspects = [

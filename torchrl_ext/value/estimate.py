@@ -109,7 +109,7 @@ def estimate(
     outputs = data.select(*written, strict=False).detach()
     raw = outputs.get(keys.advantage)
     valid = valid_entries(rollout, keys, raw)
-    check_finite(rollout, outputs, keys, valid)
+    check_finite(rollout, outputs, keys, valid, is_stock(estimator))
     if valid is not None:
         for key in (keys.advantage, keys.value_target):
             if key in outputs:
