@@ -16,6 +16,7 @@ from torchrl.data import (
 from torchrl.envs import EnvBase
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 from torchrl.trainers.algorithms import PPOTrainer
 
@@ -135,6 +136,39 @@ def random_rollout(*batch, p_done=0.2):
         "truncated": done & ~terminated,
     }
     return TensorDict({"observation": path[..., :-1, :], "next": after}, batch)
+
+
+def gae_for(loss, cls=GAE, **kwargs):
+    return cls(gamma=GAMMA, lmbda=LMBDA, value_network=loss.critic_network, **kwargs)
+
+
+def ppo_loss(**kwargs):
+    return ClipPPOLoss(make_actor(), make_critic(), **kwargs)
+
+
+class Regression(nn.Module):
+    """A user's own loss, which fits a head to the advantage and runs the actor again."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor_network, self.critic_network = make_actor(), make_critic()
+        self.head = nn.Linear(3, 1)
+
+    def forward(self, batch):
+        self.actor_network(batch)
+        value = self.critic_network(batch.select("observation"))["state_value"]
+        return TensorDict(
+            loss_head=(self.head(batch["observation"]) - batch["advantage"]).square().mean(),
+            loss_critic=(value - batch["value_target"]).square().mean(),
+        )
+
+
+class MyGAE(GAE):
+    calls = 0
+
+    def forward(self, tensordict):
+        self.calls += 1
+        return super().forward(tensordict)
 
 
 def make_buffer(size=ROWS, batch_size=MINIBATCH, **kwargs):

@@ -17,9 +17,16 @@ from torchrl.objectives.value import GAE, MultiAgentGAE, TD0Estimator, VTrace
 from torchrl.trainers import ReplayBufferTrainer, RewardNormalizer, mask_batch
 
 from tests import tiny, watch
-from tests.tiny import ROWS, make_actor, make_buffer, make_critic
-from tests.value.test_estimate import MyGAE
-from tests.value.test_hooks import Regression, gae_for, ppo_loss
+from tests.tiny import (
+    ROWS,
+    MyGAE,
+    Regression,
+    gae_for,
+    make_actor,
+    make_buffer,
+    make_critic,
+    ppo_loss,
+)
 from torchrl_ext import EpochValueHook, FastGAE, RolloutValueHook, _host
 
 STAGES = "batch_process", "pre_epoch", "process_optim_batch"

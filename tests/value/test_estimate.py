@@ -26,16 +26,8 @@ from torchrl.objectives.value import (
 
 from tests import oracles, tiny, watch
 from tests.oracles import close, standardized
-from tests.tiny import EPOCHS, GAMMA, LMBDA, make_actor, make_critic
+from tests.tiny import EPOCHS, GAMMA, LMBDA, MyGAE, make_actor, make_critic
 from torchrl_ext import EpochValueHook, FastGAE, RolloutValueHook
-
-
-class MyGAE(GAE):
-    calls = 0
-
-    def forward(self, tensordict):
-        self.calls += 1
-        return super().forward(tensordict)
 
 
 class MyVTrace(VTrace):

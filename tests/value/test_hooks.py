@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from tensordict import TensorDict
 from torch import nn
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import InitTracker
@@ -17,16 +16,19 @@ from torchrl.trainers import BatchSubSampler, ReplayBufferTrainer, ValueEstimato
 
 from tests import oracles, tiny, watch
 from tests.oracles import close, standardized
-from tests.tiny import EPOCHS, GAMMA, LMBDA, MINIBATCH, ROWS, make_actor, make_critic
+from tests.tiny import (
+    EPOCHS,
+    GAMMA,
+    LMBDA,
+    MINIBATCH,
+    ROWS,
+    Regression,
+    gae_for,
+    make_actor,
+    make_critic,
+    ppo_loss,
+)
 from torchrl_ext import EpochValueHook, FastGAE, RolloutValueHook
-
-
-def gae_for(loss, cls=GAE, **kwargs):
-    return cls(gamma=GAMMA, lmbda=LMBDA, value_network=loss.critic_network, **kwargs)
-
-
-def ppo_loss(**kwargs):
-    return ClipPPOLoss(make_actor(), make_critic(), **kwargs)
 
 
 def chosen(loss):
@@ -125,23 +127,6 @@ def test_torchrl_s_losses(cls, build, hook, due):
         normalized = build is tiny.ppo_trainer
         close(epoch.seen["advantage"], standardized(expected) if normalized else expected)
     assert (watch.weights(trainer) - before).abs().max() > 0.05
-
-
-class Regression(nn.Module):
-    """A user's own loss, which fits a head to the advantage and runs the actor again."""
-
-    def __init__(self):
-        super().__init__()
-        self.actor_network, self.critic_network = make_actor(), make_critic()
-        self.head = nn.Linear(3, 1)
-
-    def forward(self, batch):
-        self.actor_network(batch)
-        value = self.critic_network(batch.select("observation"))["state_value"]
-        return TensorDict(
-            loss_head=(self.head(batch["observation"]) - batch["advantage"]).square().mean(),
-            loss_critic=(value - batch["value_target"]).square().mean(),
-        )
 
 
 def test_a_loss_that_regresses_on_the_advantage_reaches_the_least_squares_fit():

@@ -7,8 +7,7 @@ from torchrl.record import CSVLogger
 
 from tests import oracles, tiny, watch
 from tests.oracles import close
-from tests.tiny import EPOCHS, ROWS
-from tests.value.test_hooks import gae_for, ppo_loss
+from tests.tiny import EPOCHS, ROWS, gae_for, ppo_loss
 from torchrl_ext import EpochValueHook, FastGAE
 
 
