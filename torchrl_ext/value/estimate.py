@@ -93,13 +93,17 @@ def estimate(
     """Call ``estimator`` once, on a copy of ``rollout``. ``keys`` names its entries."""
     data = rollout.exclude(keys.advantage, keys.value_target).copy()
     written = [keys.advantage, keys.value_target, keys.value, next_key(keys.value)]
-    if is_stock(estimator):
+    stock = is_stock(estimator)
+    if stock:
+        cls = FastGAE if type(estimator) in _AS_FAST_GAE else None
         # Normalisation is done below: it must leave out padding, and the logs need what it got.
-        view = _host.twin(estimator, differentiable=False, average_gae=False, average_adv=False)
+        view = _host.twin(
+            estimator, cls, differentiable=False, average_gae=False, average_adv=False
+        )
         if keys.value != view.tensor_keys.value:
             view.set_keys(value=keys.value)
-        if type(estimator) in _AS_FAST_GAE:
-            _host.twin(view, FastGAE)(data, target_params=target_params)
+        if cls is FastGAE:
+            view(data, target_params=target_params)
         else:
             _feed_values(view, data, target_params)
     else:
@@ -109,14 +113,14 @@ def estimate(
     outputs = data.select(*written, strict=False).detach()
     raw = outputs.get(keys.advantage)
     valid = valid_entries(rollout, keys, raw)
-    check_finite(rollout, outputs, keys, valid, is_stock(estimator))
+    check_finite(rollout, outputs, keys, valid, stock)
     if valid is not None:
         for key in (keys.advantage, keys.value_target):
             if key in outputs:
                 outputs.set(key, outputs.get(key).masked_fill(~valid, 0))
         raw = outputs.get(keys.advantage)
     if _normalizes(estimator):
-        if is_stock(estimator):
+        if stock:
             outputs.set(keys.advantage, _normalized(estimator, rollout, raw, valid))
         elif isinstance(estimator, GAE):
             raw = outputs.get(keys.value_target) - outputs.get(keys.value)

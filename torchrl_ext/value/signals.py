@@ -122,7 +122,7 @@ def read_ends(data: TensorDictBase, keys: Any, time_dim: int) -> Ends:
     if ids is not None:
         ids = _per_row(ids, data)
         changes = fit(id_changes(ids, time_dim), done, TRAJ_IDS)
-        unmarked = changes > done
+        unmarked = changes > done  # changes & ~done, in one operation
         if unmarked.any():
             _check_time_order(ids, unmarked.reshape(*ids.shape, -1).all(-1), real, time_dim)
             done = done | changes

@@ -75,14 +75,16 @@ def _copy(batch: TensorDictBase) -> TensorDictBase:
     return batch.copy()
 
 
+def _epoch_places(trainer: Trainer, ops: list[_host.Op]) -> list[int]:
+    return [_host.position(trainer, op) for op in ops if op.stage == "pre_epoch"]
+
+
 def _place_stage(trainer: Trainer, stage: AdvantageStage, store: RolloutStore | None) -> None:
     """Take the place of the stock estimator, or else the first, but always precede storing."""
     replaced = stage.source.replaces
-    places = [_host.position(trainer, op) for op in replaced if op.stage == "pre_epoch"] or [0]
+    places = _epoch_places(trainer, replaced) or [0]
     if store is not None:
-        places += [
-            _host.position(trainer, op) for op in store.extend_ops if op.stage == "pre_epoch"
-        ]
+        places += _epoch_places(trainer, store.extend_ops)
     _host.insert_op(trainer, "pre_epoch", min(places), stage)
     for op in replaced:
         _host.remove_op(trainer, op)
@@ -93,9 +95,8 @@ def _place_stage(trainer: Trainer, stage: AdvantageStage, store: RolloutStore | 
 
 def _place_store(trainer: Trainer, store: RolloutStore) -> None:
     """Take the place of the stock ``extend`` if it is at ``pre_epoch``, or else the last."""
-    places = [_host.position(trainer, op) for op in store.extend_ops if op.stage == "pre_epoch"]
     epoch_ops = _host.ops(trainer, "pre_epoch")
-    place = min(places, default=len(epoch_ops))
+    place = min(_epoch_places(trainer, store.extend_ops), default=len(epoch_ops))
     store.rewrite_each_epoch = not all(
         isinstance(op.function, AdvantageStage) and not op.function.every_epoch
         for op in epoch_ops[:place]
