@@ -60,10 +60,15 @@ def values(critic, rollout, key="state_value"):
     return [critic(side.clone())[key].unflatten(0, rollout.batch_size) for side in sides]
 
 
+def gae_from_values(rollout, value, next_value, gamma, lmbda, *, reward="reward"):
+    """Time is the last batch dimension. Agents share the rewards and flags that are not theirs."""
+    signals = [rollout["next"][key] for key in (reward, "done", "terminated")]
+    reward, *flags = (x if x.ndim == value.ndim else x.unsqueeze(-2) for x in signals)
+    return gae(reward, value, next_value, *flags, gamma, lmbda, rollout.ndim - 1)
+
+
 def rollout_gae(critic, rollout, gamma, lmbda, *, key="state_value", reward="reward"):
-    after = rollout["next"]
-    flags = after["done"], after["terminated"]
-    return gae(after[reward], *values(critic, rollout, key), *flags, gamma, lmbda)
+    return gae_from_values(rollout, *values(critic, rollout, key), gamma, lmbda, reward=reward)
 
 
 @torch.no_grad()

@@ -40,9 +40,9 @@ class Epoch:
         return self.ordered(oracles.rollout_gae(self.critic, self.rollout, gamma, lmbda, **kwargs))
 
 
-def train(trainer, critic=None):
+def train(trainer):
     """Train, and return a record of each epoch."""
-    critic = trainer.loss_module.critic_network if critic is None else critic
+    critic = trainer.loss_module.critic_network
     epochs, current = [], {}
 
     def on_rollout(batch):

@@ -101,10 +101,8 @@ def test_a_recurrent_critic(name):
     estimator, lmbda = estimator_for(trainer, name)
     EpochValueHook(estimator).register(trainer)
     last = watch.train(trainer)[-1]
-    after, values = last.rollout["next"], oracles.recurrent_values(last.critic, last.rollout)
-    expected = oracles.gae(
-        after["reward"], *values, after["done"], after["terminated"], GAMMA, lmbda
-    )
+    values = oracles.recurrent_values(last.critic, last.rollout)
+    expected = oracles.gae_from_values(last.rollout, *values, GAMMA, lmbda)
     close(last.seen["advantage"], last.ordered(expected))
 
 
@@ -129,11 +127,8 @@ def test_per_agent_rewards_with_a_shared_done(cls, dim, hook, due):
     estimator.set_keys(reward=("agents", "reward"))
     hook(estimator).register(trainer)
     for epoch in watch.train(trainer):
-        after = epoch.rollout["next"]
-        flags = after["done"][:, :, None], after["terminated"][:, :, None]
-        values = oracles.values(due(epoch).critic, epoch.rollout)
-        expected = oracles.gae(after["agents", "reward"], *values, *flags, GAMMA, LMBDA, 1)
-        close(epoch.seen["advantage"], standardized(epoch.ordered(expected), dim))
+        expected = due(epoch).gae(reward=("agents", "reward"))
+        close(epoch.seen["advantage"], standardized(expected, dim))
         assert epoch.seen["next", "done"].shape == (tiny.ROWS, 1)
 
 

@@ -247,14 +247,12 @@ def test_per_agent_values_with_a_shared_done_and_nested_keys(shared_reward):
     after = rollout["next"]
     estimator = fast(critic)
     estimator.set_keys(value=("agents", "value"), advantage=("agents", "advantage"))
-    reward = after["agents", "reward"]
+    reward = "reward" if shared_reward else ("agents", "reward")
     if shared_reward:
-        after["reward"], reward = reward[:, :, 0], reward[:, :, :1]
-    else:
-        estimator.set_keys(reward=("agents", "reward"))
-    values = oracles.values(critic, rollout, ("agents", "value"))
-    flags = after["done"][:, :, None], after["terminated"][:, :, None]
-    expected = oracles.gae(reward, *values, *flags, GAMMA, LMBDA, time_dim=1)
+        after["reward"] = after["agents", "reward"][:, :, 0]
+    estimator.set_keys(reward=reward)
+    keys = {"key": ("agents", "value"), "reward": reward}
+    expected = oracles.rollout_gae(critic, rollout, GAMMA, LMBDA, **keys)
     close(estimator(rollout)["agents", "advantage"], expected)
 
 

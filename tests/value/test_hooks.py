@@ -248,11 +248,8 @@ class TestNormalization:
         )
         RolloutValueHook().register(trainer)
         for epoch in watch.train(trainer):
-            after = epoch.rollout["next"]
-            flags = after["done"][:, :, None], after["terminated"][:, :, None]
-            values = oracles.values(epoch.first.critic, epoch.rollout)
-            expected = oracles.gae(after["agents", "reward"], *values, *flags, GAMMA, LMBDA, 1)
-            close(epoch.seen["advantage"], standardized(epoch.ordered(expected), 0))
+            expected = epoch.first.gae(reward=("agents", "reward"))
+            close(epoch.seen["advantage"], standardized(expected, 0))
 
     def test_an_advantage_norm_that_the_loss_would_have_updated_moves_once_per_rollout(self, hook):
         norm = RunningValueNorm()
@@ -334,11 +331,9 @@ class TestAdoption:
         trainer = tiny.plain_trainer(loss)
         hook().register(trainer)
         last = watch.train(trainer)[-1]
-        after = last.rollout["next"]
         value = oracles.values(due(last).critic, last.rollout)[0]
         next_value = oracles.values(target, last.rollout)[1]
-        flags = after["done"], after["terminated"]
-        expected = oracles.gae(after["reward"], value, next_value, *flags, GAMMA, LMBDA)
+        expected = oracles.gae_from_values(last.rollout, value, next_value, GAMMA, LMBDA)
         close(last.seen["advantage"], last.ordered(expected))
 
     def test_a_subclass_of_the_stock_hook_keeps_its_behaviour(self, hook, due):
@@ -450,10 +445,8 @@ def test_from_env_s_recurrent_setup(kind, hook, due):
     )
     hook().register(trainer)
     for epoch in watch.train(trainer):
-        after = epoch.rollout["next"]
         values = oracles.recurrent_values(due(epoch).critic, epoch.rollout)
-        flags = after["done"], after["terminated"]
-        expected = epoch.ordered(oracles.gae(after["reward"], *values, *flags, GAMMA, LMBDA))
+        expected = epoch.ordered(oracles.gae_from_values(epoch.rollout, *values, GAMMA, LMBDA))
         close(epoch.seen["advantage"], expected[epoch.seen[watch.ROW] % ROWS])
 
 
