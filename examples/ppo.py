@@ -6,15 +6,24 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces, wrappers
 from matplotlib.figure import Figure
+from tensordict import TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
-from torchrl.envs import ExplorationType, GymWrapper, RewardSum, SerialEnv, set_exploration_type
+from torchrl.envs import (
+    EnvBase,
+    ExplorationType,
+    GymWrapper,
+    RewardSum,
+    SerialEnv,
+    set_exploration_type,
+)
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor
 from torchrl.record import TensorboardLogger
 from torchrl.trainers import LRSchedulerHook
@@ -34,11 +43,11 @@ MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
 
 class Parser(argparse.ArgumentParser):
-    def error(self, message):
+    def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
 
 
-def parse_args():
+def parse_args() -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--env", default="CartPole-v1", help="a Gymnasium task, discrete or continuous")
@@ -71,7 +80,7 @@ def parse_args():
     return args
 
 
-def make_gym(name):
+def make_gym(name: str) -> gym.Env:
     env = gym.make(name)
     if env.spec.max_episode_steps is None:
         env = wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
@@ -83,11 +92,11 @@ def make_gym(name):
     return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
 
 
-def make_env(name):
+def make_env(name: str) -> EnvBase:
     return GymWrapper(make_gym(name), categorical_action_encoding=True)
 
 
-def make_networks(env, device):
+def make_networks(env: EnvBase, device: str) -> tuple[ProbabilisticActor, TensorDictModule]:
     observations = env.observation_spec["observation"].shape[-1]
     mlp = partial(MLP, observations, num_cells=[64, 64], activation_class=nn.Tanh)
     if env.action_spec.dtype.is_floating_point:
@@ -110,10 +119,10 @@ def make_networks(env, device):
 class EpisodeReturns:
     """Keeps the mean return of the episodes that end in each rollout, and logs it."""
 
-    def __init__(self, trainer):
+    def __init__(self, trainer: PPOTrainer) -> None:
         self.trainer, self.frames, self.returns = trainer, [], []
 
-    def __call__(self, rollout):
+    def __call__(self, rollout: TensorDictBase) -> dict[str, float] | None:
         finished = rollout["next", "episode_reward"][rollout["next", "done"]]
         if not finished.numel():
             return None
@@ -123,7 +132,7 @@ class EpisodeReturns:
 
 
 @torch.no_grad()
-def evaluate(actor, args):
+def evaluate(actor: ProbabilisticActor, args: argparse.Namespace) -> np.ndarray:
     """Return the returns of fresh episodes, in which the policy takes its most likely action."""
     env = make_env(args.env).to(args.device)
     env.set_seed(args.seed + 1)
@@ -133,7 +142,7 @@ def evaluate(actor, args):
     return np.array([episode["next", "reward"].sum().item() for episode in episodes])
 
 
-def plot(curve, evaluation, args):
+def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> Path:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(curve.frames, curve.returns, label="training episodes")
@@ -146,7 +155,7 @@ def plot(curve, evaluation, args):
     return path
 
 
-def main():
+def main() -> None:
     args = parse_args()
     warnings.filterwarnings("ignore", "PPOTrainer is an experimental|The '.*' hook stage")
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
