@@ -10,6 +10,7 @@ from torch import nn
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from torchrl_ext import _host
+from torchrl_ext.hook import check_format, hooks_of
 from torchrl_ext.value.adopt import keys_of
 from torchrl_ext.value.estimate import check_estimator
 from torchrl_ext.value.stage import key_name
@@ -20,7 +21,9 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 FORMAT_VERSION = 1
 
 
-class _ValueHook(TrainerHookBase):
+class ValueHook(TrainerHookBase):
+    """What the value hooks share."""
+
     def __init__(self, request: Request) -> None:
         if request.estimator is not None:
             check_estimator(_host.undecorated(request.estimator))
@@ -40,7 +43,7 @@ class _ValueHook(TrainerHookBase):
         if self._trainer is not None:
             raise ValueError("this hook is already registered. Build one for each trainer.")
         key = self._advantage_key(trainer)
-        for other in _value_hooks(trainer):
+        for other in hooks_of(trainer, ValueHook):
             if other._wired:  # noqa: SLF001
                 raise ValueError("training has started. Register every value hook before train().")
             if other._advantage_key(trainer) == key:  # noqa: SLF001
@@ -67,13 +70,7 @@ class _ValueHook(TrainerHookBase):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` saved, or raise and change nothing."""
-        version = state_dict.get("format_version")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"the value hook's saved state has format {version!r}, and this torchrl_ext reads "
-                f"format {FORMAT_VERSION}. If it is newer, upgrade torchrl_ext. Otherwise the "
-                "state is damaged, or is another hook's."
-            )
+        check_format(state_dict, "the value hook", FORMAT_VERSION)
         saved, own = (
             {
                 name: getattr(entry, "shape", None)
@@ -94,18 +91,13 @@ class _ValueHook(TrainerHookBase):
 
     def _setup(self) -> None:
         if not self._wired:
-            hooks = _value_hooks(self._trainer)
+            hooks = hooks_of(self._trainer, ValueHook)
             wire(self._trainer, [hook._request for hook in hooks])  # noqa: SLF001
             for hook in hooks:
                 hook._wired = True  # noqa: SLF001
 
 
-def _value_hooks(trainer: Trainer) -> list[_ValueHook]:
-    modules = _host.registered_modules(trainer).values()
-    return [module for module in modules if isinstance(module, _ValueHook)]
-
-
-class RolloutValueHook(_ValueHook):
+class RolloutValueHook(ValueHook):
     """Compute advantages and value targets once per rollout, and keep them for all its epochs.
 
     Args:
@@ -126,7 +118,7 @@ class RolloutValueHook(_ValueHook):
         super().__init__(Request(estimator, every_epoch=False, normalize_once=normalize_once))
 
 
-class EpochValueHook(_ValueHook):
+class EpochValueHook(ValueHook):
     """Compute advantages and value targets before every epoch, with the current critic.
 
     Normalisation stays where it was. The stored values stay those of the rollout's first epoch,

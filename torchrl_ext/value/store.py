@@ -3,45 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from tensordict import TensorDictBase, pad
 from torchrl.data import SamplerWithoutReplacement, SliceSampler
 from torchrl.objectives.value import ValueEstimatorBase
-from torchrl.trainers import ReplayBufferTrainer, Trainer
+from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.replay import StockReplay
 from torchrl_ext.value.signals import real_rows
-
-
-def _ops_of(trainer: Trainer, method: str, *stages: str) -> list[_host.Op]:
-    return [
-        op
-        for op in _host.ops(trainer, *stages)
-        if isinstance(getattr(op.function, "__self__", None), ReplayBufferTrainer)
-        and op.function.__name__ == method
-    ]
-
-
-def find_store(trainer: Trainer) -> RolloutStore | None:
-    """Return a store for the trainer's replay buffer, if it has one. Changes nothing."""
-    extends = _ops_of(trainer, "extend", "batch_process", "pre_epoch")
-    samples = _ops_of(trainer, "sample", "process_optim_batch")
-    if not extends and not samples:
-        return None
-    if len(samples) != 1 or len({id(op.function.__self__) for op in extends + samples}) != 1:
-        raise ValueError(
-            "a value hook needs one ReplayBufferTrainer that both stores and samples, to give each "
-            "epoch every transition once. Register one, whole, with its register(trainer), and "
-            "fill any other buffer from an op of your own."
-        )
-    cls = type(samples[0].function.__self__)
-    if (cls.extend, cls.sample) != (ReplayBufferTrainer.extend, ReplayBufferTrainer.sample):
-        raise ValueError(
-            f"a value hook replaces extend and sample, so {cls.__name__}'s own would be lost. Use "
-            "a ReplayBufferTrainer, and make the changes in ops at 'process_optim_batch'."
-        )
-    return RolloutStore(trainer, extends, samples[0])
 
 
 class RolloutStore:
@@ -51,11 +21,10 @@ class RolloutStore:
     from one epoch into the next.
     """
 
-    def __init__(self, trainer: Trainer, extends: list[_host.Op], sample: _host.Op) -> None:
-        self.extend_ops, self.sample_op = extends, sample
-        self._trainer = trainer
-        self._stock: Any = sample.function.__self__
-        self._buffer = self._stock.replay_buffer
+    def __init__(self, trainer: Trainer, replay: StockReplay) -> None:
+        self.extend_ops, self.sample_op = replay.extend_ops, replay.sample_op
+        self._trainer, self._replay = trainer, replay
+        self._stock, self._buffer = replay.hook, replay.buffer
         self.flat: bool = self._stock.flatten_tensordicts
         self.rewrite_each_epoch = True
         self._stored = False
@@ -82,12 +51,11 @@ class RolloutStore:
         if not self._minibatches_left:
             raise StopIteration
         self._minibatches_left -= 1
-        sample = self._buffer.sample(self._batch_size)
-        return sample if self._stock.device is None else sample.to(self._stock.device)
+        return self._replay.sample()
 
     def check_pass(self, rows: int) -> int:
         """Return the minibatches in one pass over ``rows``, or say why there cannot be one."""
-        capacity, size = self._buffer.storage.max_size, self._batch_size
+        capacity, size = self._buffer.storage.max_size, self._replay.batch_size
         if capacity < rows:
             raise ValueError(
                 f"the replay buffer holds {capacity} rows but a rollout has {rows}, so some would "
@@ -108,11 +76,6 @@ class RolloutStore:
             )
         return needed
 
-    @property
-    def _batch_size(self) -> int:
-        own = None if self._stock.iterate else self._stock.batch_size
-        return own or self._buffer.batch_size
-
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
         if self.flat:
             real = real_rows(batch)
@@ -131,8 +94,6 @@ class RolloutStore:
                 "per epoch. Build the buffer with sampler=SamplerWithoutReplacement(). An "
                 "off-policy trainer takes no value hook."
             )
-        if self._batch_size is None:
-            raise ValueError("the replay buffer has no batch size. Build it with batch_size=...")
         if self.flat and self._buffer.storage.ndim > 1:
             raise ValueError(
                 f"the trainer flattens rollouts, but the buffer's storage has "

@@ -13,10 +13,12 @@ from tensordict import TensorDictBase
 from torchrl.trainers import RewardNormalizer, Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.hook import check_local
+from torchrl_ext.replay import find_replay
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
 from torchrl_ext.value.critic import is_recurrent
 from torchrl_ext.value.stage import AdvantageStage, check_minibatch, key_name
-from torchrl_ext.value.store import RolloutStore, find_store
+from torchrl_ext.value.store import RolloutStore
 
 
 class Request(NamedTuple):
@@ -29,13 +31,7 @@ class Request(NamedTuple):
 
 def check_trainer(trainer: Trainer) -> None:
     """Refuse a trainer whose epochs never see the rollout."""
-    if not isinstance(trainer, Trainer):
-        raise TypeError(f"register needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
-    if trainer.learner_backend != "local":
-        raise ValueError(
-            f"learner_backend={trainer.learner_backend!r} runs its epochs out of a hook's reach. "
-            "Use learner_backend='local'."
-        )
+    check_local(trainer)
     if trainer.async_collection or getattr(trainer.collector, "replay_buffer", None) is not None:
         raise ValueError(
             "the collector writes straight into a replay buffer, so the trainer never sees a "
@@ -48,7 +44,8 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
     """Check the whole setup, and only then change the trainer."""
     check_trainer(trainer)
     loss = trainer.loss_module
-    store = find_store(trainer)
+    replay = find_replay(trainer, "a value hook")
+    store = None if replay is None else RolloutStore(trainer, replay)
     sources = choose_sources(trainer, [request.estimator for request in requests])
     flat = store is not None and store.flat
     stages = [

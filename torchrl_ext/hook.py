@@ -1,0 +1,38 @@
+"""What every hook does when it is registered, and when its state is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torchrl.trainers import Trainer
+
+from torchrl_ext import _host
+
+Hook = TypeVar("Hook")
+
+
+def check_local(trainer: Trainer) -> None:
+    """Refuse what is not a trainer that runs its own updates."""
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"register needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
+    if trainer.learner_backend != "local":
+        raise ValueError(
+            f"learner_backend={trainer.learner_backend!r} runs its epochs out of a hook's reach. "
+            "Use learner_backend='local'."
+        )
+
+
+def hooks_of(trainer: Trainer, cls: type[Hook]) -> list[Hook]:
+    modules = _host.registered_modules(trainer).values()
+    return [module for module in modules if isinstance(module, cls)]
+
+
+def check_format(state: Mapping[str, Any], hook: str, readable: int) -> None:
+    version = state.get("format_version")
+    if version != readable:
+        raise ValueError(
+            f"{hook}'s saved state has format {version!r}, and this torchrl_ext reads format "
+            f"{readable}. If it is newer, upgrade torchrl_ext. Otherwise the state is damaged, or "
+            "is another hook's."
+        )

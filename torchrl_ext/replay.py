@@ -1,0 +1,63 @@
+"""Find the stock ops that fill and sample a trainer's replay buffer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.trainers import ReplayBufferTrainer, Trainer
+
+from torchrl_ext import _host
+
+
+def replay_ops(trainer: Trainer, method: str, *stages: str) -> list[_host.Op]:
+    """List the ops that are the given method of a ``ReplayBufferTrainer``."""
+    return [
+        op
+        for op in _host.ops(trainer, *stages)
+        if isinstance(getattr(op.function, "__self__", None), ReplayBufferTrainer)
+        and op.function.__name__ == method
+    ]
+
+
+def find_replay(trainer: Trainer, hook: str) -> StockReplay | None:
+    """Return the trainer's replay ops, if it has any, for ``hook`` to replace. Changes nothing."""
+    extends = replay_ops(trainer, "extend", "batch_process", "pre_epoch")
+    samples = replay_ops(trainer, "sample", "process_optim_batch")
+    if not extends and not samples:
+        return None
+    if len(samples) != 1 or len({id(op.function.__self__) for op in extends + samples}) != 1:
+        raise ValueError(
+            f"{hook} needs one ReplayBufferTrainer that both stores and samples, to store every "
+            "transition once. Register one, whole, with its register(trainer), and fill any other "
+            "buffer from an op of your own."
+        )
+    cls = type(samples[0].function.__self__)
+    if (cls.extend, cls.sample) != (ReplayBufferTrainer.extend, ReplayBufferTrainer.sample):
+        raise ValueError(
+            f"{hook} replaces extend and sample, so {cls.__name__}'s own would be lost. Use a "
+            "ReplayBufferTrainer, and make the changes in ops at 'process_optim_batch'."
+        )
+    return StockReplay(trainer, extends, samples[0])
+
+
+class StockReplay:
+    """A ``ReplayBufferTrainer``, and the ops through which a trainer calls it."""
+
+    def __init__(self, trainer: Trainer, extends: list[_host.Op], sample: _host.Op) -> None:
+        self.extend_ops, self.sample_op = extends, sample
+        self.hook: Any = sample.function.__self__
+        self.buffer = self.hook.replay_buffer
+        self._trainer = trainer
+        if self.batch_size is None:
+            raise ValueError("the replay buffer has no batch size. Build it with batch_size=...")
+
+    @property
+    def batch_size(self) -> int:
+        own = None if self.hook.iterate else self.hook.batch_size
+        return own or self.buffer.batch_size or self._trainer.batch_size
+
+    def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
+        """Draw a minibatch. Unlike the stock op, this starts a new pass when one has ended."""
+        sample = self.buffer.sample(self.batch_size)
+        return sample if self.hook.device is None else sample.to(self.hook.device)
