@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +12,22 @@ from torch import Tensor, nn, no_grad
 from torchrl.data import ReplayBuffer
 from torchrl.envs import ExplorationType
 from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import TargetNetUpdater
 from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
 _STAGES = {
     "batch_process": "_batch_process_ops",
+    "pre_steps_log": "_pre_steps_log_ops",
+    "pre_optim_steps": "_pre_optim_ops",
     "pre_epoch": "_pre_epoch_ops",
     "process_optim_batch": "_process_optim_batch_ops",
+    "post_loss": "_post_loss_ops",
+    "post_optim": "_post_optim_ops",
+    "post_optim_log": "_post_optim_log_ops",
+    "post_epoch": "_post_epoch_ops",
+    "post_steps": "_post_steps_ops",
+    "post_steps_log": "_post_steps_log_ops",
 }
 
 
@@ -44,7 +55,9 @@ def position(trainer: Trainer, op: Op) -> int:
 
 
 def insert_op(trainer: Trainer, stage: str, index: int, function: Callable[..., Any]) -> None:
-    trainer.register_op(stage, function)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The 'post_loss' hook stage", FutureWarning)
+        trainer.register_op(stage, function)
     entries = getattr(trainer, _STAGES[stage])
     entries.insert(index, entries.pop())
 
@@ -60,6 +73,33 @@ def replace_op(trainer: Trainer, op: Op, function: Callable[..., Any]) -> None:
 
 def registered_modules(trainer: Trainer) -> dict[str, Any]:
     return dict(trainer._modules)
+
+
+def past_updates(trainer: Trainer) -> int:
+    """The updates that a trainer has made, by the best count that it keeps."""
+    # TD3's own count sets the phase of its policy delay. The trainer's is one too high for each
+    # pass of a sampler that ran out.
+    return getattr(trainer.optimization_stepper, "_update_counter", trainer._optim_count)
+
+
+def take_unannealed_frames(trainer: Trainer) -> int:
+    """Return the frames by which ``DQNTrainer`` would next anneal epsilon, and cancel them."""
+    frames = trainer.collected_frames - getattr(trainer, "_greedy_last_frames", math.inf)
+    if frames <= 0:
+        return 0
+    trainer._greedy_last_frames = trainer.collected_frames
+    return frames
+
+
+def last_targets(updater: TargetNetUpdater) -> list[Tensor]:
+    """Return the last weight of each target network that ``updater`` moves."""
+    return [list(network.values(True, True))[-1] for network in updater._targets.values()]
+
+
+def trim_log_history(trainer: Trainer, keep: int) -> None:
+    """Drop all but the latest values that the trainer keeps of each log."""
+    for values in trainer._log_dict.values():
+        del values[:-keep]
 
 
 def twin(module: nn.Module, cls: type | None = None, **attributes: Any) -> Any:

@@ -1,0 +1,241 @@
+"""Train DQN on a Gymnasium task, with updates and target syncs at intervals in named units."""
+
+import argparse
+import math
+import shutil
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces, wrappers
+from matplotlib.figure import Figure
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import nn
+from torchrl.checkpoint import Checkpoint, CheckpointError
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import EnvBase, GymWrapper, RewardSum, SerialEnv
+from torchrl.modules import MLP, EGreedyModule, QValueActor
+from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.record import TensorboardLogger
+from torchrl.trainers.algorithms import DQNTrainer
+
+from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook
+
+# With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
+LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE = 2.3e-3, 64, 100_000
+FINAL_EPSILON, ANNEALING_TRANSITIONS = 0.04, 8_000
+EVALUATION_EPISODES = 20
+MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
+
+
+parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+
+
+def parse_args() -> argparse.Namespace:
+    add = parser.add_argument
+    add("--env", default="CartPole-v1", help="a Gymnasium task with discrete actions")
+    add("--train-freq", type=int, help="transitions between groups of updates; None means 256")
+    add("--gradient-steps", type=int, help="updates in a group; 1 with --train-freq, else 128")
+    add("--learning-starts", type=int, default=1_000, help="transitions of random warm-up")
+    add("--target-sync-every", type=int, default=10, help="the target network's interval")
+    units = ["transitions", "updates"]
+    add("--target-sync-unit", choices=units, default=units[0], help="of --target-sync-every")
+    add("--num-envs", type=int, default=1, help="environments that step together")
+    add("--resume", action="store_true", help="go on from the checkpoint of this --env and --seed")
+    add("--seed", type=int, default=0, help="for the network and the environments")
+    add("--total-frames", type=int, default=50_000, help="rounded up to whole rollouts")
+    add("--device", default="cpu", help="where the network runs")
+    add("--log-dir", type=Path, default="runs", help="gets a folder with logs and the curve")
+    args = parser.parse_args()
+
+    if args.gradient_steps is None:
+        args.gradient_steps = 128 if args.train_freq is None else 1
+    if args.train_freq is None:
+        args.train_freq = 256
+    for name in ("train_freq", "gradient_steps", "target_sync_every", "num_envs", "total_frames"):
+        if vars(args)[name] < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1, got {vars(args)[name]}")
+    if args.learning_starts < 0:
+        parser.error(f"--learning-starts must be at least 0, got {args.learning_starts}")
+    if not 0 <= args.seed < 2**32:
+        parser.error(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
+    try:
+        torch.zeros(1, device=args.device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        parser.error(f"--device {args.device} is not available here. Try --device cpu")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            make_gym(args.env).close()
+    except (gym.error.Error, ImportError, ValueError, NotImplementedError) as error:
+        parser.error(f"--env {args.env}: {error}")
+    args.run_dir = args.log_dir / f"{args.env.replace('/', '-')}_dqn_{args.seed}"
+    args.checkpoint = args.run_dir / "checkpoint"
+    if args.resume and not args.checkpoint.exists():
+        parser.error(f"--resume found no {args.checkpoint}. Check --env, --seed and --log-dir")
+    try:
+        args.run_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--log-dir {args.log_dir} cannot be written to: {error.strerror}")
+    return args
+
+
+def make_gym(name: str) -> gym.Env:
+    env = gym.make(name)
+    if env.spec.max_episode_steps is None:
+        env = wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
+    if not isinstance(env.action_space, spaces.Discrete):
+        raise ValueError(f"DQN needs Discrete actions, not {env.action_space}")
+    return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
+
+
+def make_env(name: str) -> EnvBase:
+    return GymWrapper(make_gym(name), categorical_action_encoding=True)
+
+
+class EpisodeReturns:
+    """Keeps the mean return of the episodes that end in each rollout, and logs it."""
+
+    def __init__(self, trainer: DQNTrainer) -> None:
+        self.trainer, self.frames, self.returns = trainer, [], []
+
+    def __call__(self, rollout: TensorDictBase) -> dict[str, float] | None:
+        finished = rollout["next", "episode_reward"][rollout["next", "done"]]
+        if not finished.numel():
+            return None
+        self.frames.append(self.trainer.collected_frames)
+        self.returns.append(finished.mean().item())
+        return {"mean_return": self.returns[-1], "log_pbar": True}
+
+    def state_dict(self) -> dict[str, list]:
+        return {"frames": self.frames, "returns": self.returns}
+
+    def load_state_dict(self, state: dict[str, list]) -> None:
+        self.frames, self.returns = state["frames"], state["returns"]
+
+
+@torch.no_grad()
+def evaluate(actor: QValueActor, args: argparse.Namespace) -> np.ndarray:
+    """Return the returns of fresh episodes, in which the policy takes its best action."""
+    env = make_env(args.env).to(args.device)
+    env.set_seed(args.seed + 1)
+    episodes = [env.rollout(sys.maxsize, actor) for _ in range(EVALUATION_EPISODES)]
+    env.close()
+    return np.array([episode["next", "reward"].sum().item() for episode in episodes])
+
+
+def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> Path:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(curve.frames, curve.returns, label="training episodes")
+    axes.axhline(evaluation, color="black", linestyle="--", label="final evaluation")
+    title = f"DQN on {args.env}, {args.gradient_steps} updates per {args.train_freq} transitions"
+    axes.set(title=title, xlabel="transitions", ylabel="mean return")
+    axes.legend()
+    path = args.run_dir / "learning_curve.png"
+    figure.savefig(path, dpi=120)
+    return path
+
+
+def make_trainer(args: argparse.Namespace) -> tuple[DQNTrainer, QValueActor]:
+    make = partial(make_env, args.env)
+    env = make() if args.num_envs == 1 else SerialEnv(args.num_envs, make)
+    env = env.append_transform(RewardSum())
+    env.set_seed(args.seed)
+
+    observations, spec = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
+    network = MLP(observations, spec.space.n, num_cells=[256, 256], activation_class=nn.ReLU)
+    actor = QValueActor(network, in_keys=["observation"], spec=spec).to(args.device)
+    greedy = EGreedyModule(spec, 1.0, FINAL_EPSILON, ANNEALING_TRANSITIONS, device=args.device)
+    loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
+    loss.make_value_estimator(gamma=0.99)
+
+    # Updates run between rollouts, so a rollout is no longer than the interval between them.
+    rollout = max(1, args.train_freq // args.num_envs) * args.num_envs
+    total_frames = math.ceil(args.total_frames / rollout) * rollout
+    collector = Collector(
+        env,
+        TensorDictSequential(actor, greedy),
+        frames_per_batch=rollout,
+        total_frames=total_frames,
+        init_random_frames=args.learning_starts,
+        policy_device=args.device,
+        auto_register_policy_transforms=False,
+    )
+    storage = LazyTensorStorage(max(BUFFER_SIZE, rollout), device=args.device)
+    trainer = DQNTrainer(
+        collector=collector,
+        total_frames=total_frames,
+        frame_skip=1,
+        optim_steps_per_batch=1,  # the throttle overrides it
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=LEARNING_RATE),
+        clip_norm=10.0,
+        replay_buffer=TensorDictReplayBuffer(storage=storage, batch_size=BATCH_SIZE),
+        target_net_updater=HardUpdate(loss),
+        greedy_module=greedy,
+        logger=TensorboardLogger(args.run_dir.name, log_dir=str(args.log_dir)),
+        log_interval=100,
+        enable_logging=False,
+        checkpoint=Checkpoint(),
+        save_trainer_file=args.checkpoint,
+    )
+    return trainer, actor
+
+
+def main() -> None:
+    args = parse_args()
+    warnings.filterwarnings("ignore", "DQNTrainer is an exp|The '.*' hook stage|init_random_frames")
+    torch.set_num_threads(1)  # networks this small lose more to threads than they gain
+    torch.manual_seed(args.seed)
+    trainer, actor = make_trainer(args)
+    curve = EpisodeReturns(trainer)
+    trainer.register_op("pre_steps_log", curve)
+    trainer.register_module("curve", curve)
+
+    throttle = ThrottledOptimizerHook(
+        train_freq=args.train_freq,
+        gradient_steps=args.gradient_steps,
+        learning_starts=args.learning_starts,
+    )
+    throttle.register(trainer)
+    sync = TargetSyncHook(every=args.target_sync_every, unit=args.target_sync_unit)
+    sync.register(trainer)
+    print(f"{throttle.schedule}, and {sync.describe()}")
+
+    if args.resume:
+        try:
+            trainer.load_from_file(args.checkpoint)
+        except (CheckpointError, FileNotFoundError) as error:
+            parser.error(f"--resume: {error}")
+        print(f"Resuming after {throttle.transitions:,} transitions")
+    elif args.checkpoint.exists():
+        previous = args.checkpoint.with_suffix(".previous")
+        shutil.rmtree(previous, ignore_errors=True)
+        print(f"Starting afresh. The last checkpoint is now {args.checkpoint.rename(previous)}")
+    with trainer.stop_on_signal():  # Ctrl-C ends the rollout, and saves
+        trainer.train()
+
+    returns = evaluate(actor, args)
+    trainer.logger.experiment.close()
+    print(f"\n{throttle.transitions:,} transitions, {throttle.updates:,} updates")
+    print(
+        f"Evaluation return: {returns.mean():.1f} ± {returns.std():.1f} ({len(returns)} episodes)"
+    )
+    print(f"Learning curve: {plot(curve, returns.mean(), args)}")
+
+
+if __name__ == "__main__":
+    main()

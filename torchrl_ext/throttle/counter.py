@@ -1,0 +1,49 @@
+"""Count transitions, wherever they are stored from."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.trainers import Trainer
+
+from torchrl_ext.value.signals import real_rows
+
+
+class TransitionCounter:
+    """Counts a rollout's real rows, or the writes to a buffer that the collector owns."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._owned: Any = getattr(trainer.collector, "replay_buffer", None)
+        self._writes = 0 if self._owned is None else self._owned.write_count
+        self._per_write = 0
+
+    def past(self) -> int:
+        """Work out from the trainer's frames how many transitions were collected before now."""
+        frames = self._trainer.collected_frames
+        if self._owned is None:
+            return frames // self._trainer.frame_skip
+        return frames * self._transitions_per_write()
+
+    def new(self, batch: TensorDictBase | None) -> int:
+        if batch is not None:
+            real = real_rows(batch)
+            return batch.batch_size.numel() if real is None else int(real.sum())
+        before, self._writes = self._writes, self._owned.write_count
+        return (self._writes - before) * self._transitions_per_write()
+
+    def _transitions_per_write(self) -> int:
+        if not self._per_write and len(self._owned):
+            self._per_write = self._owned.storage[0].batch_size.numel()
+            if self._per_write > 1:
+                warnings.warn(
+                    f"the collector writes {self._per_write} transitions at a time, and TorchRL "
+                    "counts them as one frame. The hooks count each, but init_random_frames and "
+                    f"epsilon will last {self._per_write} times as long, and updates that fall due "
+                    "before the random frames end are made late. Give the collector "
+                    "postproc=lambda rollout: rollout.reshape(-1), and the storage ndim=1.",
+                    stacklevel=1,
+                )
+        return self._per_write or 1

@@ -1,0 +1,196 @@
+"""The hooks that say how often a trainer updates, and how often its target network follows."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+from torchrl.trainers import Trainer
+
+from torchrl_ext.arguments import whole_number
+from torchrl_ext.hook import hooks_of
+from torchrl_ext.throttle import wiring
+from torchrl_ext.throttle.base import PacingHook
+from torchrl_ext.throttle.pacer import Interval
+from torchrl_ext.throttle.schedule import UpdateSchedule, read_rate
+
+UNITS = ("transitions", "updates")
+
+
+class ThrottledOptimizerHook(PacingHook):
+    """Make the updates that are due after each rollout, and store every transition once.
+
+    The rate is exactly one of ``train_freq``, ``updates_per_transition`` and
+    ``samples_per_insert``: see :class:`UpdateSchedule`. It overrides the trainer's
+    ``optim_steps_per_batch`` and ``num_epochs``. A transition is one step of one environment.
+
+    Args:
+        train_freq: The transitions from one group of updates to the next.
+        gradient_steps: The updates in such a group.
+        updates_per_transition: Read as an exact fraction: 0.1 is 1/10.
+        samples_per_insert: The rows sampled for each one stored.
+        learning_starts: The transitions that earn no update. By default, and at least, the
+            collector's ``init_random_frames``. It does not make actions random.
+
+    Examples:
+        >>> ThrottledOptimizerHook(train_freq=4, learning_starts=1_000).register(trainer)
+        >>> trainer.train()
+    """
+
+    def __init__(
+        self,
+        *,
+        train_freq: int | None = None,
+        gradient_steps: int = 1,
+        updates_per_transition: float | Fraction | None = None,
+        samples_per_insert: float | Fraction | None = None,
+        learning_starts: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._given = read_rate(
+            train_freq, gradient_steps, updates_per_transition, samples_per_insert
+        )
+        self._from_trainer: dict[str, int] = {}
+        if learning_starts is not None:
+            self._given["learning_starts"] = whole_number("learning_starts", learning_starts, 0)
+
+    def register(self, trainer: Trainer, name: str = "throttle") -> None:
+        """Add the hook to ``trainer``. It takes its place in the loop when training starts.
+
+        Args:
+            trainer: An off-policy trainer that has not started training.
+            name: Its name in checkpoints.
+        """
+        self._check_unregistered(trainer, ThrottledOptimizerHook)
+        wiring.check_can_throttle(trainer)
+        self._learning_starts(trainer)
+        self._register(trainer, name)
+        wiring.save_buffer_too(trainer)
+
+    @property
+    def transitions(self) -> int:
+        """The transitions collected so far."""
+        return self._timeline.transitions
+
+    @property
+    def updates(self) -> int:
+        """The updates made so far."""
+        return self._timeline.updates
+
+    @property
+    def schedule(self) -> UpdateSchedule:
+        """The schedule, with the trainer's warm-up and batch size filled in."""
+        if self._trainer is None:
+            raise ValueError("the schedule depends on the trainer. Register the hook first.")
+        return UpdateSchedule(**self._arguments())
+
+    def _request(self) -> wiring.Request:
+        return wiring.Request(self.schedule, counts_samples="samples_per_insert" in self._given)
+
+    def _arguments(self) -> dict[str, Any]:
+        """What was given and what the trainer adds, which is fixed once training has started."""
+        if self._trainer is not None and self._pacer is None:
+            self._from_trainer = {"learning_starts": self._learning_starts(self._trainer)}
+            if "samples_per_insert" in self._given:
+                self._from_trainer["batch_size"] = wiring.require_replay(self._trainer).batch_size
+        return {**self._given, **self._from_trainer}
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            name: str(value) if isinstance(value, Fraction) else value
+            for name, value in self._arguments().items()
+        }
+
+    def _learning_starts(self, trainer: Trainer) -> int:
+        warm_up = max(0, trainer.collector.init_random_frames)
+        starts = self._given.get("learning_starts", warm_up)
+        if starts < warm_up:
+            raise ValueError(
+                f"learning_starts={starts} is below the collector's init_random_frames={warm_up}, "
+                "before which the trainer makes no update. Raise it, or leave it out."
+            )
+        return starts
+
+
+class TargetSyncHook(PacingHook):
+    """Step the trainer's target updater every so many transitions or updates, and at no other time.
+
+    A ``HardUpdate`` copies at every sync, whatever its own interval. A ``SoftUpdate`` steps once.
+    If updates and a sync fall due at the same transition, the updates run first.
+
+    Args:
+        every: The interval.
+        unit: ``"transitions"`` or ``"updates"``.
+
+    Examples:
+        >>> ThrottledOptimizerHook(train_freq=4).register(trainer)
+        >>> sync = TargetSyncHook(every=10_000, unit="transitions")
+        >>> sync.register(trainer)
+        >>> sync.describe()
+        'a target sync every 10,000 transitions, which is every 2,500 updates'
+    """
+
+    def __init__(self, every: int, unit: str) -> None:
+        super().__init__()
+        self._interval = Interval(whole_number("every", every), _check_unit(unit))
+
+    def register(self, trainer: Trainer, name: str = "target_sync") -> None:
+        """Add the hook to ``trainer``. It takes its place in the loop when training starts.
+
+        Args:
+            trainer: A trainer with a target updater, that has not started training.
+            name: Its name in checkpoints.
+        """
+        self._check_unregistered(trainer, TargetSyncHook)
+        self._register(trainer, name)
+
+    def interval(self, unit: str) -> Fraction:
+        """Return the interval in ``unit``. In the other unit it is a mean, after warm-up."""
+        every, own = self._interval
+        if _check_unit(unit) == own:
+            return Fraction(every)
+        rate = self._updates_per_transition()
+        return every * rate if unit == "updates" else every / rate
+
+    def describe(self) -> str:
+        """Say what the interval is in both units."""
+        own = self._interval.unit
+        [other] = set(UNITS) - {own}
+        return (
+            f"a target sync every {_amount(self.interval(own), own)}, which is every "
+            f"{_amount(self.interval(other), other)}"
+        )
+
+    def _updates_per_transition(self) -> Fraction:
+        trainer = self._trainer
+        if trainer is None:
+            raise ValueError("the other unit depends on the trainer. Register the hook first.")
+        for throttle in hooks_of(trainer, ThrottledOptimizerHook):
+            return throttle.schedule.updates_per_transition
+        steps = trainer.optim_steps_per_batch
+        rows = getattr(trainer.collector, "requested_frames_per_batch", None)
+        if not steps or steps < 0 or not rows or getattr(trainer.collector, "trajs_per_batch", 0):
+            raise ValueError(
+                "the trainer's updates per transition are not fixed. Register a "
+                "ThrottledOptimizerHook, or set optim_steps_per_batch and frames_per_batch."
+            )
+        return Fraction(steps * trainer.num_epochs, rows)
+
+    def _request(self) -> wiring.Request:
+        return wiring.Request(interval=self._interval)
+
+    def _settings(self) -> dict[str, Any]:
+        return self._interval._asdict()
+
+
+def _check_unit(unit: Any) -> str:
+    if not isinstance(unit, str) or unit not in UNITS:
+        raise ValueError(f"unit must be 'transitions' or 'updates', got {unit!r}.")
+    return unit
+
+
+def _amount(number: Fraction, unit: str) -> str:
+    digits = (
+        f"{float(number):,.2f}".rstrip("0").rstrip(".") if number >= 1 else f"{float(number):.3g}"
+    )
+    return f"{digits} {unit.removesuffix('s') if number == 1 else unit}"

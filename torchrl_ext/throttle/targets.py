@@ -1,0 +1,83 @@
+"""Find a trainer's target updaters, and step them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchrl.objectives import HardUpdate, TargetNetUpdater
+from torchrl.trainers import TargetNetUpdaterHook, Trainer
+
+from torchrl_ext import _host
+
+
+def _updater_of(op: _host.Op) -> TargetNetUpdater | None:
+    if type(op.function).__call__ is TargetNetUpdaterHook.__call__:
+        return op.function.target_params_updater
+    owner = getattr(op.function, "__self__", None)
+    return owner if isinstance(owner, TargetNetUpdater) and op.function == owner.step else None
+
+
+class Targets:
+    """The updaters that the trainer's ops step, and the one that it was given."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        stages = ("post_optim", "post_epoch", "post_steps")
+        self.ops = [op for op in _host.ops(trainer, *stages) if _updater_of(op) is not None]
+        self._stepped: list[Any] = list(dict.fromkeys(_updater_of(op) for op in self.ops))
+        self._witness: list[torch.Tensor] = []
+        self._has_stepped = self._left_to_user = False
+
+    @property
+    def updaters(self) -> list[Any]:
+        """Read anew each time, so that assigning ``trainer.target_net_updater`` takes effect."""
+        given = self._trainer.target_net_updater
+        if given is None or given in self._stepped:
+            return self._stepped
+        loss = getattr(given, "loss_module", None)
+        return [given, *(other for other in self._stepped if other.loss_module is not loss)]
+
+    def step(self) -> None:
+        """Step each updater after an update, unless code of the user's does that already."""
+        if not self._has_stepped and self._moved():
+            self._left_to_user = True
+        if not self._left_to_user:
+            self._step_all()
+
+    def sync(self) -> None:
+        """Step each updater, and have a ``HardUpdate`` copy whatever its own count is."""
+        self._step_all(force=True)
+
+    def _step_all(self, force: bool = False) -> None:
+        if self._moved():
+            raise RuntimeError(
+                "an op or a stepper of yours steps trainer.target_net_updater, and so does the "
+                "hook, so the target network would move too often. Remove your step."
+            )
+        for updater in self.updaters:
+            if force and isinstance(updater, HardUpdate):
+                updater.counter = updater.value_network_update_interval - 1
+            updater.step()
+        self._has_stepped = True
+        self.watch()
+
+    def watch(self) -> None:
+        """If no op was seen to step the updater, code that cannot be seen into may be doing so."""
+        if not self.ops and self.updaters:
+            self._witness = [tensor.clone() for tensor in self._evidence()]
+
+    def _evidence(self) -> list[torch.Tensor]:
+        targets = [each for updater in self.updaters for each in _host.last_targets(updater)]
+        return [torch.tensor(self.counters()), *(each.nan_to_num() for each in targets)]
+
+    def _moved(self) -> bool:
+        return bool(self._witness) and not all(map(torch.equal, self._witness, self._evidence()))
+
+    def counters(self) -> list[int]:
+        return [updater.counter for updater in self.updaters if isinstance(updater, HardUpdate)]
+
+    def restore(self, counters: list[int]) -> None:
+        hard = [updater for updater in self.updaters if isinstance(updater, HardUpdate)]
+        for updater, counter in zip(hard, counters, strict=False):
+            updater.counter = counter

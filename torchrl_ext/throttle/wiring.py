@@ -1,0 +1,138 @@
+"""Check a trainer, and put the ops of its throttle and target sync in their places.
+
+A rollout is stored and counted by the first op of ``pre_steps_log``. That stage follows all of
+``batch_process``, and is the only one that also runs during warm-up and when the collector owns
+the buffer.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
+from torchrl.trainers import Trainer, UpdateWeights
+from torchrl.trainers.algorithms import OnPolicyTrainer
+
+from torchrl_ext import _host
+from torchrl_ext.hook import check_local, hooks_of
+from torchrl_ext.replay import StockReplay, find_replay, replay_ops
+from torchrl_ext.throttle.pacer import Interval, Pacer, Throttle
+from torchrl_ext.throttle.schedule import UpdateSchedule
+from torchrl_ext.throttle.stock_logs import mend_stock_logs
+from torchrl_ext.throttle.store import TransitionStore
+from torchrl_ext.throttle.targets import Targets
+from torchrl_ext.throttle.timeline import Timeline
+from torchrl_ext.throttle.weights import WeightCopy
+from torchrl_ext.value.hooks import ValueHook
+
+
+class Request(NamedTuple):
+    """What one hook asks for."""
+
+    schedule: UpdateSchedule | None = None
+    counts_samples: bool = False
+    interval: Interval | None = None
+
+
+def check_trainer(trainer: Trainer) -> None:
+    check_local(trainer)
+    if trainer.async_collection:
+        raise ValueError(
+            "with async_collection=True the collector does not wait for the updates, so the hook "
+            "cannot hold its interval. Use async_collection=False."
+        )
+
+
+def check_can_throttle(trainer: Trainer) -> None:
+    if (
+        isinstance(trainer, OnPolicyTrainer)
+        or isinstance(trainer.loss_module, (PPOLoss, A2CLoss, ReinforceLoss))
+        or hooks_of(trainer, ValueHook)
+    ):
+        raise ValueError(
+            "ThrottledOptimizerHook would train this on-policy trainer on old rollouts. Remove it, "
+            "and set the number of updates with frames_per_batch, num_epochs and the batch size."
+        )
+    steps = getattr(trainer.optimization_stepper, "gradient_accumulation_steps", 1)
+    if steps != 1:
+        raise ValueError(
+            f"the stepper has gradient_accumulation_steps={steps}, so only one of its calls in "
+            f"{steps} would be a real update. Set it to 1, and use a batch {steps} times as large."
+        )
+
+
+def require_replay(trainer: Trainer) -> StockReplay:
+    replay = find_replay(trainer, "ThrottledOptimizerHook")
+    if replay is None:
+        raise ValueError(
+            "ThrottledOptimizerHook found no ReplayBufferTrainer to store and sample with. Pass "
+            "replay_buffer=... to a stock off-policy trainer. On a plain Trainer, call "
+            "ReplayBufferTrainer(buffer, flatten_tensordicts=True).register(trainer)."
+        )
+    return replay
+
+
+def save_buffer_too(trainer: Trainer) -> None:
+    """Have ``trainer.state_dict()`` hold the buffer, which the stock trainers leave out of it."""
+    modules = _host.registered_modules(trainer)
+    for op in replay_ops(trainer, "sample", "process_optim_batch")[:1]:
+        owner = op.function.__self__
+        # A Checkpoint knows this name, and does not save the buffer a second time under it.
+        if "replay_buffer" not in modules and all(each is not owner for each in modules.values()):
+            trainer.register_module("replay_buffer", owner)
+
+
+def wire(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer:
+    """Check the whole setup, and only then change the trainer."""
+    check_trainer(trainer)
+    throttle, interval = None, None
+    for request in requests:
+        interval = interval or request.interval
+        if request.schedule is not None:
+            check_can_throttle(trainer)
+            store = TransitionStore(trainer, require_replay(trainer))
+            timeline.schedule = request.schedule
+            throttle = Throttle(trainer, timeline, store, request.counts_samples)
+    targets = Targets(trainer)
+    if interval is not None and not targets.updaters:
+        raise ValueError(
+            "TargetSyncHook found no target updater. Give the trainer "
+            "target_net_updater=HardUpdate(loss), or a SoftUpdate."
+        )
+    steps = trainer.optim_steps_per_batch
+    if throttle is None and steps is not None and steps < 1:
+        raise ValueError(
+            f"with optim_steps_per_batch={steps} the trainer makes no update for the target to "
+            "follow. Make it at least 1, or add a ThrottledOptimizerHook."
+        )
+    pacer = Pacer(trainer, timeline, targets, throttle, interval)
+
+    _place_target_step(trainer, pacer)
+    if throttle is None:
+        _host.insert_op(trainer, "post_steps", 0, pacer.close_rollout)
+    else:
+        _place_throttle(trainer, throttle, timeline)
+    mend_stock_logs(trainer)
+    _host.insert_op(trainer, "pre_steps_log", 0, pacer.rollout)
+    return pacer
+
+
+def _place_target_step(trainer: Trainer, pacer: Pacer) -> None:
+    """Take the place of the stock step, or else the last, to see whether the user's ops step."""
+    stock = pacer.targets.ops
+    places = [_host.position(trainer, op) for op in stock if op.stage == "post_optim"]
+    last = len(_host.ops(trainer, "post_optim"))
+    _host.insert_op(trainer, "post_optim", min(places, default=last), pacer.updated)
+    for op in stock:
+        _host.remove_op(trainer, op)
+
+
+def _place_throttle(trainer: Trainer, throttle: Throttle, timeline: Timeline) -> None:
+    throttle.store.place()
+    trainer.register_op("pre_optim_steps", throttle.plan)
+    _host.insert_op(trainer, "post_epoch", 0, throttle.stop_clock)
+    _host.insert_op(trainer, "post_steps_log", 0, throttle.logs)
+    trainer.register_op("shutdown", throttle.shutdown)
+    for op in _host.ops(trainer, "post_steps"):
+        if type(op.function) is UpdateWeights and op.function.interval_unit == "batches":
+            _host.replace_op(trainer, op, WeightCopy(op.function, timeline))
