@@ -91,3 +91,25 @@ def recurrent_values(critic, rollout):
 
 def standardized(x, dim=None):
     return (x - x.mean(dim, keepdim=True)) / x.std(dim, keepdim=True)
+
+
+def timeline(transitions, rate, starts=0, every=None, unit=None):
+    """Walk through the transitions one at a time, and list the updates and syncs of each.
+
+    ``rate`` is (train_freq, gradient_steps), or a Fraction of updates per transition. The result
+    holds ("update", t) and ("sync", t). With no interval, a sync follows each update.
+    """
+    events, credit, updates = [], 0, 0
+    for t in range(1, transitions + 1):
+        if t > starts and isinstance(rate, tuple):
+            credit += rate[1] if t % rate[0] == 0 else 0
+        elif t > starts:
+            credit += rate
+        while credit >= 1:
+            credit, updates = credit - 1, updates + 1
+            events.append(("update", t))
+            if every is None or (unit == "updates" and updates % every == 0):
+                events.append(("sync", t))
+        if unit == "transitions" and t % every == 0:
+            events.append(("sync", t))
+    return events

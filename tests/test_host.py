@@ -6,7 +6,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE, VTrace
 
-from tests import tiny
+from tests import off_policy, tiny
 from tests.oracles import close
 from torchrl_ext import _host
 
@@ -67,3 +67,29 @@ def test_vtrace_asks_its_actor_for_dist_sample():
     actor = _host.ScoredActor(torch.tensor([0.25]).log())
     VTrace(gamma=0.5, actor_network=actor, value_network=tiny.identity_critic())(rollout)
     close(rollout["advantage"], [2])
+
+
+def test_optim_count_and_td3_s_update_counter():
+    trainer = off_policy.make_trainer("TD3", optim_steps_per_batch=2)
+    trainer.train()
+    assert trainer._optim_count == trainer.optimization_stepper._update_counter == 8
+
+
+def test_greedy_last_frames_is_what_epsilon_was_annealed_for():
+    trainer = off_policy.make_trainer(frames=6)
+    trainer._greedy_last_frames += 2
+    trainer.train()
+    assert trainer._greedy_last_frames == 6
+    close(trainer.greedy_module.eps, 1 - 4 / off_policy.ANNEALING)
+
+
+def test_log_dict_holds_a_list_for_each_log():
+    trainer = off_policy.make_trainer(frames=12)
+    trainer.train()
+    assert trainer._log_dict["optim_steps"] == [1, 2]
+
+
+def test_updater_targets_holds_one_tree_for_each_network():
+    trainer = off_policy.make_trainer("DDPG")
+    bias = trainer.loss_module.target_value_network_params["module", "2", "bias"]
+    assert [each.data_ptr() for each in _host.last_targets(trainer.updater)] == [bias.data_ptr()]

@@ -33,6 +33,6 @@ class _ReturnsCheck:
             name = unravel_key(self._key[1:])
             raise KeyError(
                 f"the trainer logs episode returns from {self._key}, which the environment does "
-                f"not give. Append RewardSum(out_keys=[{name!r}]) to it, or build the trainer with "
-                "the right episode_reward_key, or with log_rewards=False."
+                f"not give. Append RewardSum(['reward'], [{name!r}]) to it, or build the trainer "
+                "with the right episode_reward_key, or with log_rewards=False."
             )

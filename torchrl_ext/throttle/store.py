@@ -1,17 +1,26 @@
-"""Store every transition once, and keep priorities current."""
+"""Store every transition once, and no padding."""
 
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.data import ConsumingSampler, PrioritizedSampler, RateLimitedReplayBuffer
+from torchrl.collectors import Collector
+from torchrl.data import (
+    ConsumingSampler,
+    RateLimitedReplayBuffer,
+    ReplayBuffer,
+    TensorDictReplayBuffer,
+    TensorStorage,
+)
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.replay import StockReplay, replay_ops
+from torchrl_ext.replay import StockReplay
+from torchrl_ext.throttle.priorities import follow_priorities
 from torchrl_ext.value.signals import MASK, real_rows
 
 
@@ -28,7 +37,12 @@ class TransitionStore:
         self._multi_step = any(
             isinstance(part, MultiStepTransform) for part in self._buffer.transform.modules()
         )
+        self._indexes_in_2d = (
+            self._buffer.storage.ndim > 1
+            and type(self._buffer).extend is TensorDictReplayBuffer.extend
+        )
         self._owned = getattr(trainer.collector, "replay_buffer", None)
+        self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
         self._collected_mask: Any = None
         self._check()
 
@@ -49,25 +63,20 @@ class TransitionStore:
             # The user's ops are used to the flat rows that the stock extend returns.
             _host.insert_op(trainer, "pre_epoch", 0, self._rows)
         _host.replace_op(trainer, replay.sample_op, replay.sample)
-        self._place_priorities()
+        if self._shapes_writes:
+            trainer.collector.postproc = partial(self._before_write, trainer.collector.postproc)
+        follow_priorities(trainer, replay)
 
     def extend(self, batch: TensorDictBase) -> None:
-        if self._multi_step and self._flat and batch.batch_size[:-1].numel() > 1:
-            raise ValueError(
-                "the buffer's MultiStepTransform would sum rewards from one environment into the "
-                "next, since their rows are stored end to end. Build the storage with ndim=2, or "
-                "give the collector postproc=MultiStep(...) instead."
-            )
-        rows = self._rows(batch)
-        count = rows.batch_size[: self._buffer.storage.ndim].numel()
-        if count > self._buffer.storage.max_size:
-            raise ValueError(
-                f"the replay buffer holds {self._buffer.storage.max_size} rows but a rollout has "
-                f"{count}, so some would never be stored. Build its storage with a larger max_size."
-            )
-        if count:
-            # The buffer adds an "index" entry to what it is given.
-            self._buffer.extend((rows.copy() if rows is batch else rows).cpu())
+        rows = self._checked_rows(batch)
+        if not rows.batch_size.numel():
+            return
+        # The buffer adds an "index" entry to what it is given.
+        rows = (rows.copy() if rows is batch else rows).cpu()
+        if self._indexes_in_2d and (self._multi_step or rows.batch_size[-1] == 1):
+            ReplayBuffer.extend(self._buffer, rows)  # adding "index" crashes on a single step
+        else:
+            self._buffer.extend(rows)
 
     def with_mask(self, batch: TensorDictBase) -> TensorDictBase:
         """Put the collector's padding mask back, if an op of the user's has dropped it."""
@@ -99,6 +108,29 @@ class TransitionStore:
     def _note_mask(self, batch: TensorDictBase) -> None:
         self._collected_mask = real_rows(batch)
 
+    def _before_write(self, postproc: Any, batch: TensorDictBase) -> TensorDictBase:
+        """Have a collector that owns the buffer store the rows that :meth:`extend` would."""
+        batch = batch if postproc is None else postproc(batch)
+        # As a lazy stack, a rollout is refused if it has entries that the warm-up's lacked.
+        dense = isinstance(self._buffer.storage, TensorStorage)
+        return self._checked_rows(batch.contiguous() if dense else batch)
+
+    def _checked_rows(self, batch: TensorDictBase) -> TensorDictBase:
+        if self._multi_step and self._flat and batch.batch_size[:-1].numel() > 1:
+            raise ValueError(
+                "the buffer's MultiStepTransform would sum rewards from one environment into the "
+                "next, since their rows are stored end to end. Build the storage with ndim=2, or "
+                "give the collector postproc=MultiStep(...) instead."
+            )
+        rows, storage = self._rows(batch), self._buffer.storage
+        count = rows.batch_size[: storage.ndim].numel()
+        if count > storage.max_size:
+            raise ValueError(
+                f"the replay buffer holds {storage.max_size} rows but a rollout has {count}, so "
+                "some would never be stored. Build its storage with a larger max_size."
+            )
+        return rows
+
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
         real = real_rows(batch)
         if self._flat:
@@ -108,34 +140,6 @@ class TransitionStore:
         if real is not None and not real.all():
             raise ValueError(_PADDING)
         return batch
-
-    def _place_priorities(self) -> None:
-        trainer, stepper = self._trainer, self._trainer.optimization_stepper
-        stock = replay_ops(trainer, "update_priority", "post_loss")
-        if not isinstance(self._buffer.sampler, PrioritizedSampler):
-            return
-        if stepper is None and stock:
-            _host.replace_op(trainer, stock[0], self._update_priority)
-        elif stepper is None:
-            _host.insert_op(trainer, "post_loss", 0, self._update_priority)
-        elif not (
-            getattr(stepper, "updates_replay_priority", False)
-            and trainer.replay_buffer is self._buffer
-        ):
-            # Of the stages that follow a stepper, only this one is given the minibatch.
-            _host.insert_op(trainer, "post_optim_log", 0, self._update_priority)
-
-    def _update_priority(self, minibatch: TensorDictBase) -> None:
-        key = self._buffer.priority_key
-        if minibatch.get(key, None) is not None:
-            self._replay.hook.update_priority(minibatch)
-        else:
-            warnings.warn(
-                f"the update left no {key!r} in the minibatch, so priorities do not follow it. "
-                "Make the buffer's priority_key the loss's. A stepper that sets priorities itself "
-                "needs updates_replay_priority = True, and the trainer replay_buffer=...",
-                stacklevel=1,
-            )
 
     def _check(self) -> None:
         trainer, replay, buffer, owned = self._trainer, self._replay, self._buffer, self._owned
@@ -157,12 +161,12 @@ class TransitionStore:
                 "updates that are due. Use a plain buffer, and the throttle's samples_per_insert."
             )
         splits = getattr(trainer.collector, "split_trajs", False)
-        if owned is not None and splits:
+        if owned is not None and not self._shapes_writes and splits:
             raise ValueError(
                 "with split_trajs=True the collector would write padding into its replay buffer. "
                 "Set split_trajs=False, or give the buffer to the trainer alone."
             )
-        if owned is None and not self._flat and (splits or replay.hook.max_dims is not None):
+        if not self._flat and (splits or replay.hook.max_dims is not None):
             raise ValueError(_PADDING)
         if _host.ops(trainer, "pre_epoch")[:1] != replay.extend_ops[:1] and any(
             op.stage == "pre_epoch" for op in replay.extend_ops
@@ -171,6 +175,16 @@ class TransitionStore:
                 "an op at 'pre_epoch' runs before the rollout is stored, but the throttle stores "
                 "it before that stage, and during warm-up too. Register the op at 'batch_process'."
             )
+
+
+def _writes_rollouts_here(collector: Any) -> bool:
+    """Whether it writes each rollout in one piece, after a ``postproc`` in this process."""
+    return (
+        isinstance(collector, Collector)
+        and collector.extend_buffer
+        and collector.trajs_per_batch is None
+        and collector.replay_write_mode != "trajectory"
+    )
 
 
 _PADDING = (
