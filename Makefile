@@ -1,12 +1,13 @@
 # Every target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
+EXAMPLE ?= ppo
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.has-examples
-	$(BIN)/python examples/ppo.py $(ARGS)
+	$(BIN)/python examples/$(EXAMPLE).py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
@@ -19,6 +20,7 @@ lint: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/estimator.py
+	$(BIN)/python benchmarks/throttle.py
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"

@@ -15,11 +15,11 @@ GAMMA, LMBDA = 0.99, 0.95
 OBSERVATION_SIZE = 8
 
 
-def start(description: str, packages: Sequence[str]) -> int:
+def start(description: str, packages: Sequence[str], threads: int = 0, rounds: int = 15) -> int:
     """Read the command line, print what the figures depend on, and return the number of rounds."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=threads or torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=rounds)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)

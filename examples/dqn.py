@@ -1,6 +1,7 @@
 """Train DQN on a Gymnasium task, with updates and target syncs at intervals in named units."""
 
 import argparse
+import copy
 import math
 import shutil
 import sys
@@ -31,7 +32,7 @@ from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook
 # With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
 LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE = 2.3e-3, 64, 100_000
 FINAL_EPSILON, ANNEALING_TRANSITIONS = 0.04, 8_000
-EVALUATION_EPISODES = 20
+VALIDATION_INTERVAL, VALIDATION_EPISODES, EVALUATION_EPISODES = 2_500, 5, 20
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
 
@@ -127,20 +128,50 @@ class EpisodeReturns:
 
 
 @torch.no_grad()
-def evaluate(actor: QValueActor, args: argparse.Namespace) -> np.ndarray:
+def evaluate(actor: QValueActor, args: argparse.Namespace, seed: int, count: int) -> np.ndarray:
     """Return the returns of fresh episodes, in which the policy takes its best action."""
-    env = make_env(args.env).to(args.device)
-    env.set_seed(args.seed + 1)
-    episodes = [env.rollout(sys.maxsize, actor) for _ in range(EVALUATION_EPISODES)]
+    with torch.random.fork_rng():  # seeding an environment also seeds torch
+        env = make_env(args.env).to(args.device)
+        env.set_seed(seed)
+        episodes = [env.rollout(sys.maxsize, actor) for _ in range(count)]
     env.close()
     return np.array([episode["next", "reward"].sum().item() for episode in episodes])
+
+
+class BestNetwork:
+    """Keeps the weights that do best on validation episodes.
+
+    DQN's policy swings: one group of updates can take it from the top score to a random policy's.
+    """
+
+    def __init__(self, trainer: DQNTrainer, actor: QValueActor, args: argparse.Namespace) -> None:
+        self.trainer, self.actor, self.args = trainer, actor, args
+        self.state = {"checked": 0, "frames": 0, "score": -math.inf, "weights": None}
+
+    def __call__(self) -> None:
+        frames = self.trainer.collected_frames
+        if frames // VALIDATION_INTERVAL > self.state["checked"] // VALIDATION_INTERVAL:
+            self.validate()
+
+    def validate(self) -> None:
+        frames = self.state["checked"] = self.trainer.collected_frames
+        score = evaluate(self.actor, self.args, self.args.seed + 2, VALIDATION_EPISODES).mean()
+        if score >= self.state["score"]:
+            weights = copy.deepcopy(self.actor.state_dict())
+            self.state.update(frames=frames, score=score.item(), weights=weights)
+
+    def state_dict(self) -> dict:
+        return self.state
+
+    def load_state_dict(self, state: dict) -> None:
+        self.state = state
 
 
 def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> Path:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(curve.frames, curve.returns, label="training episodes")
-    axes.axhline(evaluation, color="black", linestyle="--", label="final evaluation")
+    axes.axhline(evaluation, color="black", linestyle="--", label="best network, on fresh episodes")
     title = f"DQN on {args.env}, {args.gradient_steps} updates per {args.train_freq} transitions"
     axes.set(title=title, xlabel="transitions", ylabel="mean return")
     axes.legend()
@@ -204,6 +235,9 @@ def main() -> None:
     curve = EpisodeReturns(trainer)
     trainer.register_op("pre_steps_log", curve)
     trainer.register_module("curve", curve)
+    best = BestNetwork(trainer, actor, args)
+    trainer.register_op("post_steps", best)
+    trainer.register_module("best_network", best)
 
     throttle = ThrottledOptimizerHook(
         train_freq=args.train_freq,
@@ -213,7 +247,9 @@ def main() -> None:
     throttle.register(trainer)
     sync = TargetSyncHook(every=args.target_sync_every, unit=args.target_sync_unit)
     sync.register(trainer)
-    print(f"{throttle.schedule}, and {sync.describe()}")
+    rollout = trainer.collector.requested_frames_per_batch
+    print(f"{throttle.schedule} on rollouts of {rollout} transitions,")
+    print(f"with {sync.describe()}")
 
     if args.resume:
         try:
@@ -228,9 +264,14 @@ def main() -> None:
     with trainer.stop_on_signal():  # Ctrl-C ends the rollout, and saves
         trainer.train()
 
-    returns = evaluate(actor, args)
     trainer.logger.experiment.close()
     print(f"\n{throttle.transitions:,} transitions, {throttle.updates:,} updates")
+    last = evaluate(actor, args, args.seed + 1, EVALUATION_EPISODES)
+    print(f"The last network's return: {last.mean():.1f} ± {last.std():.1f}")
+    best.validate()
+    actor.load_state_dict(best.state["weights"])
+    returns = evaluate(actor, args, args.seed + 1, EVALUATION_EPISODES)
+    print(f"The best network on validation was that after {best.state['frames']:,} transitions")
     print(
         f"Evaluation return: {returns.mean():.1f} ± {returns.std():.1f} ({len(returns)} episodes)"
     )

@@ -201,7 +201,9 @@ def main() -> None:
         learning_starts=args.learning_starts,
     )
     throttle.register(trainer)
-    print(f"{throttle.schedule}, and a soft target step after each update")
+    rollout = trainer.collector.requested_frames_per_batch
+    print(f"{throttle.schedule} on rollouts of {rollout} transitions,")
+    print("with a soft target step after each update")
 
     trainer.train()
 

@@ -1,25 +1,34 @@
-"""The example and the README, run as a user would."""
+"""The examples and the README, run as a user would."""
 
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchrl.checkpoint import Checkpoint
+
+from tests import off_policy
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def ppo(monkeypatch, tmp_path):
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["ppo.py", "--log-dir", str(tmp_path), *args])
-        runpy.run_path(str(ROOT / "examples/ppo.py"), run_name="__main__")
+def example(monkeypatch, tmp_path):
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", "--log-dir", str(tmp_path), *args])
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
 
     return run
+
+
+@pytest.fixture
+def ppo(example):
+    return partial(example, "ppo")
 
 
 def evaluation(capsys):
@@ -55,33 +64,111 @@ def test_a_seed_repeats_its_run(ppo, capsys):
     assert returns[0] == returns[1] != returns[2]
 
 
+def test_dqn_learns_in_a_fifth_of_its_run(example, capsys):
+    example("dqn", "--total-frames", "10000")
+    assert evaluation(capsys) > 66  # three times a random policy's return
+
+
+def test_sac_learns_in_a_quarter_of_its_run(example, capsys):
+    example("sac", "--total-frames", "5000")
+    assert evaluation(capsys) > -600  # a random policy gets about -1200
+
+
 @pytest.mark.parametrize(
-    "args",
-    [
-        ("--env", "CartPol-v1"),
-        ("--env", "CartPole-v9"),
-        ("--env", "no such thing"),
-        ("--env", "no_such_module:Env-v0"),
-        ("--advantages", "never"),
-        ("--total-frames", "0"),
-        ("--total-frames", "many"),
-        ("--seed", "-1"),
-        ("--device", "cuda:99"),
-        ("--device", "abacus"),
-        ("--log-dir", __file__),
-        ("--speed", "11"),
-    ],
-    ids=lambda args: f"{args[0]} {Path(args[1]).name}",
+    ("name", "env", "envs", "rollout"),
+    [("dqn", "FrozenLake-v1", 1, 4), ("dqn", "CartPole-v1", 3, 3), ("sac", "Pendulum-v1", 2, 4)],
 )
-def test_a_bad_flag_gives_one_line(args, ppo, capsys):
+def test_a_short_off_policy_run(name, env, envs, rollout, example, capsys, tmp_path):
+    flags = f"--env {env} --num-envs {envs} --train-freq 4 --learning-starts 500"
+    example(name, *flags.split(), "--total-frames", "600")
+    output = capsys.readouterr()
+    assert "600 transitions, 25 updates" in output.out
+    assert "mean_return" in output.err and "600/600" in output.err
+    assert f"rollouts of {rollout} " in output.out
+    folder = tmp_path / f"{env}_{name}_0"
+    assert imread(folder / "learning_curve.png").std() > 0
+    tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]
+    assert {"mean_return", "throttle/updates", "throttle/update_time_fraction"} <= set(tags)
+
+
+def test_dqn_resumes_and_keeps_a_checkpoint_that_a_fresh_run_would_replace(
+    example, capsys, tmp_path
+):
+    flags = "--train-freq 4 --learning-starts 8 --target-sync-every 10000 --total-frames"
+    dqn = partial(example, "dqn", *flags.split())
+    dqn("20")
+    assert "every 10,000 transitions, which is every 2,500 updates" in capsys.readouterr().out
+    dqn("40", "--resume")
+    output = capsys.readouterr().out
+    assert "after 20 transitions" in output and "40 transitions, 8 updates" in output
+    with pytest.raises(SystemExit):
+        dqn("60", "--resume", "--gradient-steps", "2")
+    [line] = capsys.readouterr().err.splitlines()
+    assert "gradient_steps=1" in line and "gradient_steps=2" in line
+    dqn("4")
+    kept = tmp_path / "CartPole-v1_dqn_0/checkpoint.previous"
+    assert Checkpoint.read_component(kept, "trainer_module.throttle")["transitions"] == 40
+
+
+BAD_EVERYWHERE = [
+    ("--env", "CartPol-v1"),
+    ("--env", "CartPole-v9"),
+    ("--env", "no such thing"),
+    ("--env", "no_such_module:Env-v0"),
+    ("--total-frames", "0"),
+    ("--total-frames", "many"),
+    ("--seed", "-1"),
+    ("--device", "cuda:99"),
+    ("--device", "abacus"),
+    ("--log-dir", __file__),
+    ("--speed", "11"),
+]
+BAD_OFF_POLICY = [
+    ("--train-freq", "0"),
+    ("--train-freq", "2.5"),
+    ("--gradient-steps", "-1"),
+    ("--learning-starts", "-1"),
+    ("--num-envs", "0"),
+]
+BAD = {
+    "ppo": [("--advantages", "never")],
+    "dqn": [
+        *BAD_OFF_POLICY,
+        ("--env", "Pendulum-v1"),
+        ("--target-sync-every", "0"),
+        ("--target-sync-unit", "steps"),
+        ("--resume",),
+    ],
+    "sac": [*BAD_OFF_POLICY, ("--env", "CartPole-v1")],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [(name, args) for name, own in BAD.items() for args in [*BAD_EVERYWHERE, *own]],
+    ids=lambda each: each if isinstance(each, str) else " ".join(Path(arg).name for arg in each),
+)
+def test_a_bad_flag_gives_one_line(name, args, example, capsys):
     with pytest.raises(SystemExit) as stop:
-        ppo(*args)
+        example(name, *args)
     [line] = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and args[0] in line
 
 
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/throttle.md"])
+def test_the_throttle_s_snippet_trains(page):
+    snippet = next(each for each in snippets(page) if "ThrottledOptimizerHook" in each)
+    trainer = off_policy.make_trainer(frames=1020, rollout=60)
+    exec(snippet, {"trainer": trainer})
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+
+
 def test_the_readme_s_snippet_trains():
-    [snippet] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    snippet, _ = snippets("README.md")
     setup, train = snippet.rsplit("trainer.train()", 1)[0], "trainer.train()"
     names, lengths = {}, []
     exec(setup, names)

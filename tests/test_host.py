@@ -11,7 +11,7 @@ from tests.oracles import close
 from torchrl_ext import _host
 
 
-@pytest.mark.parametrize(("stage", "name"), _host._STAGES.items())
+@pytest.mark.parametrize(("stage", "name"), _host.STAGES.items())
 def test_op_lists_hold_the_wrapped_op_and_its_kwargs(stage, name):
     trainer = tiny.plain_trainer()
     trainer.register_op(stage, print, end="")

@@ -16,7 +16,7 @@ from torchrl.objectives import TargetNetUpdater
 from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
-_STAGES = {
+STAGES = {
     "batch_process": "_batch_process_ops",
     "pre_steps_log": "_pre_steps_log_ops",
     "pre_optim_steps": "_pre_optim_ops",
@@ -45,12 +45,12 @@ def ops(trainer: Trainer, *stages: str) -> list[Op]:
     return [
         Op(stage, entry[0].__wrapped__, entry[1], entry)
         for stage in stages
-        for entry in getattr(trainer, _STAGES[stage])
+        for entry in getattr(trainer, STAGES[stage])
     ]
 
 
 def position(trainer: Trainer, op: Op) -> int:
-    entries = getattr(trainer, _STAGES[op.stage])
+    entries = getattr(trainer, STAGES[op.stage])
     return next(index for index, entry in enumerate(entries) if entry is op.entry)
 
 
@@ -58,12 +58,12 @@ def insert_op(trainer: Trainer, stage: str, index: int, function: Callable[..., 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The 'post_loss' hook stage", FutureWarning)
         trainer.register_op(stage, function)
-    entries = getattr(trainer, _STAGES[stage])
+    entries = getattr(trainer, STAGES[stage])
     entries.insert(index, entries.pop())
 
 
 def remove_op(trainer: Trainer, op: Op) -> None:
-    del getattr(trainer, _STAGES[op.stage])[position(trainer, op)]
+    del getattr(trainer, STAGES[op.stage])[position(trainer, op)]
 
 
 def replace_op(trainer: Trainer, op: Op, function: Callable[..., Any]) -> None:

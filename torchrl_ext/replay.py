@@ -59,5 +59,5 @@ class StockReplay:
 
     def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
         """Draw a minibatch. Unlike the stock op, this starts a new pass when one has ended."""
-        sample = self.buffer.sample(self.batch_size)
-        return sample if self.hook.device is None else sample.to(self.hook.device)
+        sample, device = self.buffer.sample(self.batch_size), self.hook.device
+        return sample if device is None or sample.device == device else sample.to(device)

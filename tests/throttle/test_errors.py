@@ -16,7 +16,7 @@ from torchrl_ext import ThrottledOptimizerHook as Throttle
 
 
 def parts(trainer):
-    ops = _host.ops(trainer, *_host._STAGES)  # noqa: SLF001
+    ops = _host.ops(trainer, *_host.STAGES)
     return [op.function for op in ops], _host.registered_modules(trainer)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchrl.trainers import Trainer, TrainerHookBase
 
+from torchrl_ext import _host
 from torchrl_ext.hook import check_format, hooks_of
 from torchrl_ext.throttle import wiring
 from torchrl_ext.throttle.pacer import Pacer
@@ -87,14 +88,7 @@ class PacingHook(TrainerHookBase):
         self._trainer = trainer
         if len(hooks_of(trainer, PacingHook)) == 1:
             trainer.register_op("setup", self._setup)
-            trainer.register_op("pre_optim_steps", self._check_started)
-
-    def _check_started(self) -> None:
-        if self._pacer is None:
-            raise RuntimeError(
-                f"{type(self).__name__} counts the rollouts that trainer.train() collects, so it "
-                "cannot work when optim_steps is called directly. Call trainer.train()."
-            )
+            trainer.register_op("pre_optim_steps", _refuse_direct_call)
 
     # ruff: disable[SLF001]
     def _setup(self) -> None:
@@ -113,11 +107,21 @@ class PacingHook(TrainerHookBase):
             timeline = replace(timeline)  # so that a refusal changes nothing
             pacer = wiring.wire(self._trainer, timeline, requests)
             pacer.targets.restore(leader._saved_counters)
+            for op in _host.ops(self._trainer, "pre_optim_steps"):
+                if op.function is _refuse_direct_call:
+                    _host.remove_op(self._trainer, op)
         for hook in hooks:
             hook._pacer, hook._timeline = pacer, timeline
         pacer.start(new_schedule)
 
     # ruff: enable[SLF001]
+
+
+def _refuse_direct_call() -> None:
+    raise RuntimeError(
+        "ThrottledOptimizerHook and TargetSyncHook count the rollouts that the trainer collects, "
+        "so they cannot work when optim_steps is called directly. Call trainer.train()."
+    )
 
 
 def _is_count(value: Any) -> bool:

@@ -34,7 +34,7 @@ class Throttle:
 
     def start(self) -> None:
         self._stock = self._trainer.optim_steps_per_batch, self._trainer.num_epochs
-        self._started = self._planned = time.perf_counter()
+        self._started = self._mark = time.perf_counter()
         self._updating = 0.0
         if self._timeline.transitions:
             self.store.warn_if_lost()
@@ -46,11 +46,11 @@ class Throttle:
             self.store.check_rows_are_transitions()
             self._rows_unchecked = False
         self._trainer.optim_steps_per_batch, self._trainer.num_epochs = steps, 1
-        self._planned = time.perf_counter()
+        self._mark = time.perf_counter()
 
-    def stop_clock(self) -> None:
-        if self._trainer.optim_steps_per_batch:
-            self._updating += time.perf_counter() - self._planned
+    def time_update(self) -> None:
+        began, self._mark = self._mark, time.perf_counter()
+        self._updating += self._mark - began
 
     def logs(self, batch: TensorDictBase | None) -> dict[str, float]:
         timeline: Any = self._timeline
@@ -109,9 +109,9 @@ class Pacer:
 
     def rollout(self, batch: TensorDictBase | None) -> None:
         if self._throttle is not None and batch is not None:
-            batch = self._throttle.store.with_mask(batch)
-            self._throttle.store.extend(batch)
-        self._timeline.transitions += self._counter.new(batch)
+            self._timeline.transitions += self._throttle.store.extend(batch)
+        else:
+            self._timeline.transitions += self._counter.new(batch)
         self._timeline.rollout_open = True
         self._sync()
         self._rollouts += 1
@@ -125,6 +125,8 @@ class Pacer:
             self.targets.step()
         else:
             self._sync()
+        if self._throttle is not None:
+            self._throttle.time_update()
 
     def close_rollout(self) -> None:
         self._timeline.rollout_open = False

@@ -44,6 +44,7 @@ class TransitionStore:
         self._owned = getattr(trainer.collector, "replay_buffer", None)
         self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
         self._collected_mask: Any = None
+        self._on_cpu: bool | None = None
         self._check()
 
     def place(self) -> None:
@@ -67,23 +68,24 @@ class TransitionStore:
             trainer.collector.postproc = partial(self._before_write, trainer.collector.postproc)
         follow_priorities(trainer, replay)
 
-    def extend(self, batch: TensorDictBase) -> None:
+    def extend(self, batch: TensorDictBase) -> int:
+        """Store a rollout, and return the number of its transitions."""
+        if self._collected_mask is not None:
+            batch = self._with_mask(batch)
         rows = self._checked_rows(batch)
-        if not rows.batch_size.numel():
-            return
-        # The buffer adds an "index" entry to what it is given.
-        rows = (rows.copy() if rows is batch else rows).cpu()
+        count = rows.batch_size.numel()
+        if not count:
+            return 0
+        if self._on_cpu is None:  # looked up once: cpu() is slow even when it moves nothing
+            self._on_cpu = all(getattr(leaf, "is_cpu", True) for leaf in rows.values(True, True))
+        if not self._on_cpu:
+            rows = rows.cpu()
         if self._indexes_in_2d and (self._multi_step or rows.batch_size[-1] == 1):
-            ReplayBuffer.extend(self._buffer, rows)  # adding "index" crashes on a single step
+            # The buffer's own extend crashes on a single step, as it labels rows with their index.
+            ReplayBuffer.extend(self._buffer, rows.copy())
         else:
             self._buffer.extend(rows)
-
-    def with_mask(self, batch: TensorDictBase) -> TensorDictBase:
-        """Put the collector's padding mask back, if an op of the user's has dropped it."""
-        mask = self._collected_mask
-        if mask is None or mask.shape != batch.batch_size or batch.get(MASK, None) is not None:
-            return batch
-        return batch.copy().set(MASK, mask)
+        return count
 
     def can_sample(self) -> bool:
         return self._buffer.can_sample(self._replay.batch_size)
@@ -107,6 +109,12 @@ class TransitionStore:
 
     def _note_mask(self, batch: TensorDictBase) -> None:
         self._collected_mask = real_rows(batch)
+
+    def _with_mask(self, batch: TensorDictBase) -> TensorDictBase:
+        """Put the collector's padding mask back, if an op of the user's has dropped it."""
+        if self._collected_mask.shape != batch.batch_size or real_rows(batch) is not None:
+            return batch
+        return batch.copy().set(MASK, self._collected_mask)
 
     def _before_write(self, postproc: Any, batch: TensorDictBase) -> TensorDictBase:
         """Have a collector that owns the buffer store the rows that :meth:`extend` would."""

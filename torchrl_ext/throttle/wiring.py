@@ -130,7 +130,6 @@ def _place_target_step(trainer: Trainer, pacer: Pacer) -> None:
 def _place_throttle(trainer: Trainer, throttle: Throttle, timeline: Timeline) -> None:
     throttle.store.place()
     trainer.register_op("pre_optim_steps", throttle.plan)
-    _host.insert_op(trainer, "post_epoch", 0, throttle.stop_clock)
     _host.insert_op(trainer, "post_steps_log", 0, throttle.logs)
     trainer.register_op("shutdown", throttle.shutdown)
     for op in _host.ops(trainer, "post_steps"):
