@@ -76,9 +76,10 @@ class TestEitherHook:
         with pytest.raises(RuntimeError, match=r"Call trainer\.train"):
             trainer.optim_steps(next(iter(trainer.collector)))
 
-    def test_logging_returns_that_the_environment_does_not_give(self, make):
+    @pytest.mark.parametrize("kind", ["DQN", "SAC", "DDPG", "CQL", "IQL"])
+    def test_logging_returns_that_the_environment_does_not_give(self, make, kind):
         with pytest.raises(KeyError, match="Append RewardSum"):
-            add(make_trainer(enable_logging=True), make()).train()
+            add(make_trainer(kind, enable_logging=True), make()).train()
 
 
 def test_a_hook_that_comes_after_training():
@@ -187,6 +188,16 @@ def test_rows_that_would_be_lost_or_mixed(settings, words, owned):
     with pytest.raises(ValueError, match=words):
         add(trainer, Throttle(train_freq=4)).train()
     assert len(trainer.buffer) == 0
+
+
+@pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
+def test_multi_step_returns_across_workers_that_are_joined_along_time():
+    workers = partial(MultiSyncCollector, [partial(tiny.Walk, 0)] * 2, cat_results=-1)
+    trainer = make_trainer(
+        collector=workers, buffer=make_buffer(transform=MultiStepTransform(2, 1))
+    )
+    with pytest.raises(ValueError, match="one environment into the next"):
+        add(trainer, Throttle(train_freq=4)).train()
 
 
 def test_samples_per_insert_on_rows_of_several_transitions():

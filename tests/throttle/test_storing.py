@@ -151,6 +151,10 @@ class TestABufferThatTheCollectorOwns:
             run = Run(add(trainer, Throttle(train_freq=4), Sync(5, "transitions")))
         run.check(timeline(24, (4, 1), 6, 5, "transitions"))
 
+    def test_with_the_sync_hook_alone(self):
+        run = Run(add(make_trainer(owned=True, envs=0), Sync(12, "transitions")))
+        run.check(timeline(24, (6, 1), 0, 12, "transitions"))
+
     def test_its_postproc_still_runs_and_its_padding_is_dropped(self):
         settings = {"split_trajs": True, "postproc": lambda td: td.set("age", td["age"] + 100)}
         trainer = make_trainer(owned=True, rollout=24, frames=48, collector=settings)

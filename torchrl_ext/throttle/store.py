@@ -43,6 +43,7 @@ class TransitionStore:
         )
         self._owned = getattr(trainer.collector, "replay_buffer", None)
         self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
+        self._workers = getattr(trainer.collector, "num_workers", 1)
         self._collected_mask: Any = None
         self._on_cpu: bool | None = None
         self._check()
@@ -124,7 +125,7 @@ class TransitionStore:
         return self._checked_rows(batch.contiguous() if dense else batch)
 
     def _checked_rows(self, batch: TensorDictBase) -> TensorDictBase:
-        if self._multi_step and self._flat and batch.batch_size[:-1].numel() > 1:
+        if self._multi_step and self._flat and self._workers * batch.batch_size[:-1].numel() > 1:
             raise ValueError(
                 "the buffer's MultiStepTransform would sum rewards from one environment into the "
                 "next, since their rows are stored end to end. Build the storage with ndim=2, or "

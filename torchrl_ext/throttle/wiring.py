@@ -110,6 +110,9 @@ def wire(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
     _place_target_step(trainer, pacer)
     if throttle is None:
         _host.insert_op(trainer, "post_steps", 0, pacer.close_rollout)
+        if getattr(trainer.collector, "replay_buffer", None) is not None:
+            for op in replay_ops(trainer, "extend", "pre_epoch"):  # it would crash on no rollout
+                _host.remove_op(trainer, op)
     else:
         _place_throttle(trainer, throttle, timeline)
     mend_stock_logs(trainer)
