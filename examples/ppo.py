@@ -1,4 +1,4 @@
-"""Train PPO on a Gymnasium task, with advantages computed once per rollout or once per epoch."""
+"""Train PPO on a Gymnasium task, with advantages computed per rollout, per epoch or in the loss."""
 
 import argparse
 import math
@@ -29,8 +29,9 @@ from torchrl.record import TensorboardLogger
 from torchrl.trainers import LRSchedulerHook
 from torchrl.trainers.algorithms import PPOTrainer
 
-from torchrl_ext import EpochValueHook, RolloutValueHook
+from torchrl_ext import EpochValueHook, InLossValueHook, RolloutValueHook
 
+HOOKS = {"rollout": RolloutValueHook, "epoch": EpochValueHook, "in-loss": InLossValueHook}
 NUM_ENVS = 8
 FRAMES_PER_BATCH = 1024
 SETTINGS = {"learning_rate": 1e-3, "gamma": 0.98, "lmbda": 0.9}
@@ -51,7 +52,7 @@ def parse_args() -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--env", default="CartPole-v1", help="a Gymnasium task, discrete or continuous")
-    add("--advantages", choices=["rollout", "epoch"], default="epoch", help="compute once per")
+    add("--advantages", choices=list(HOOKS), default="epoch", help="when they are computed")
     add("--seed", type=int, default=0, help="for the networks and the environments")
     add("--total-frames", type=int, default=100_000, help="rounded up to whole rollouts")
     add("--device", default="cpu", help="where the networks run")
@@ -147,7 +148,7 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
     axes = figure.subplots()
     axes.plot(curve.frames, curve.returns, label="training episodes")
     axes.axhline(evaluation, color="black", linestyle="--", label="final evaluation")
-    title = f"PPO on {args.env}, advantages once per {args.advantages}"
+    title = f"PPO on {args.env}, {args.advantages} advantages"
     axes.set(title=title, xlabel="transitions", ylabel="mean return")
     axes.legend()
     path = args.run_dir / "learning_curve.png"
@@ -187,8 +188,7 @@ def main() -> None:
     curve = EpisodeReturns(trainer)
     trainer.register_op("pre_steps_log", curve)
 
-    hook = RolloutValueHook() if args.advantages == "rollout" else EpochValueHook()
-    hook.register(trainer)
+    HOOKS[args.advantages]().register(trainer)
 
     trainer.train()
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn, no_grad
-from torchrl.data import ReplayBuffer
+from torch import Generator, Tensor, nn, no_grad
+from torchrl.data import (
+    ReplayBuffer,
+    RoundRobinWriter,
+    SamplerWithoutReplacement,
+    TensorDictMaxValueWriter,
+)
 from torchrl.envs import ExplorationType
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import TargetNetUpdater
@@ -146,9 +151,82 @@ def restart_pass(buffer: ReplayBuffer) -> None:
     while buffer._prefetch_queue:
         buffer._prefetch_queue.popleft().result()
     sampler = buffer.sampler
-    if sampler._sample_list is not None and len(sampler._sample_list) != sampler.len_storage:
+    if isinstance(sampler, PassSampler):
+        sampler.restart()
+    elif sampler._sample_list is not None and len(sampler._sample_list) != sampler.len_storage:
         sampler._empty()
     sampler.ran_out = False
+
+
+def pass_is_over(buffer: ReplayBuffer) -> bool:
+    return buffer.sampler.ran_out and not buffer._prefetch_queue
+
+
+def swap_sampler(buffer: ReplayBuffer, sampler: SamplerWithoutReplacement) -> None:
+    """``set_sampler``, which by itself does not hand on the buffer's generator."""
+    buffer.set_sampler(sampler)
+    buffer.set_rng(buffer._rng)
+
+
+def write_position(storage: Any) -> tuple[int, int]:
+    """Return how often a storage was written to, and where its next write goes.
+
+    The writer knows both, also after a checkpoint is loaded or another process has written.
+    """
+    position = (0, 0)
+    for buffer in storage._attached_entities:
+        writer = getattr(buffer, "_writer", None)
+        if isinstance(writer, RoundRobinWriter):
+            position = max(position, (writer._write_count, writer._cursor))
+        elif isinstance(writer, TensorDictMaxValueWriter):
+            raise ValueError(
+                "TensorDictMaxValueWriter does not keep steps in time order, which "
+                "TrajectorySampler needs. Use the buffer's default writer."
+            )
+    return position
+
+
+class PassSampler(SamplerWithoutReplacement):
+    """Gives plain names to the private parts of the sampler interface.
+
+    It is a ``SamplerWithoutReplacement`` because on-policy trainers ask for one.
+    """
+
+    def clear(self) -> None:
+        """The buffer was emptied."""
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def finish(self, sample: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def buffer_generator(self) -> Generator | None:
+        return self._rng
+
+    def set_minibatches_left(self, count: int) -> None:
+        self._remaining_batches, self._ran_out = count, not count
+
+    def stock_state(self) -> dict[str, Any]:
+        """The entries with which the stock sampler can load this one's state, as a new pass."""
+        return dict(super().state_dict())
+
+    def load_stock_state(self, state: Mapping[str, Any]) -> None:
+        self._ran_out = bool(state.get("_ran_out", False))
+
+    def _empty(self) -> None:
+        self.clear()
+
+    def _set_sample_names(self, data: Any) -> Any:
+        # The only call that gets the sample before the buffer's transforms do.
+        return self.finish(data)
+
+
+def give_estimator(loss: Any, estimator: Any) -> None:
+    """Have a loss call ``estimator``, and leave its ``state_dict`` as it is."""
+    loss.__dict__["_value_estimator"] = estimator
 
 
 class ScoredActor(nn.Module):

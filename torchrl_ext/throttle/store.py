@@ -21,7 +21,7 @@ from torchrl.trainers import Trainer
 from torchrl_ext import _host
 from torchrl_ext.replay import StockReplay
 from torchrl_ext.throttle.priorities import follow_priorities
-from torchrl_ext.value.signals import MASK, real_rows
+from torchrl_ext.value.signals import MASK, flat_rows, real_rows
 
 
 class TransitionStore:
@@ -141,11 +141,9 @@ class TransitionStore:
         return rows
 
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
-        real = real_rows(batch)
         if self._flat:
-            if real is not None:
-                return batch[real]
-            return batch if batch.batch_dims == 1 else batch.reshape(-1)
+            return flat_rows(batch)
+        real = real_rows(batch)
         if real is not None and not real.all():
             raise ValueError(_PADDING)
         return batch

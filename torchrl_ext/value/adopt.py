@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import itertools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,21 @@ class Source:
 
     def writes(self, key: NestedKey | None) -> bool:
         return key in (self.keys.advantage, self.keys.value_target) or key in self.aliases
+
+
+class LossEstimator:
+    """What a loss gets as its estimator: it calls ``run``, and shows ``estimator``'s settings."""
+
+    def __init__(self, estimator: Any, run: Callable[[TensorDictBase], TensorDictBase]) -> None:
+        self.estimator, self._run = estimator, run
+
+    def __call__(self, batch: TensorDictBase, **weights: Any) -> TensorDictBase:
+        return self._run(batch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "estimator":
+            raise AttributeError(name)
+        return getattr(self.estimator, name)
 
 
 def loss_key(loss: Any, name: str) -> NestedKey | None:
@@ -152,6 +168,8 @@ def _adopt(trainer: Trainer, stock: list[Source]) -> Source:
         return Source(candidates[-1].estimator, candidates[-1].keys)
 
     estimator = _host.chosen_estimator(loss)
+    if isinstance(estimator, LossEstimator):  # from an earlier trainer's hook
+        estimator = estimator.estimator
     if estimator is None:
         if getattr(loss, "critic_network", None) is None or not getattr(
             loss, "default_value_estimator", None
@@ -171,7 +189,7 @@ def _adopt(trainer: Trainer, stock: list[Source]) -> Source:
                 "estimator=FastGAE(gamma=..., lmbda=..., value_network=critic).",
                 stacklevel=1,
             )
-    source = Source(estimator, estimator.tensor_keys, from_loss=True)
+    source = Source(estimator, keys_of(estimator, loss), from_loss=True)
     if getattr(loss, "delay_value", False):
         source.target_params = getattr(loss, "target_critic_network_params", None)
     return source

@@ -12,7 +12,12 @@ from torchrl_ext.value.signals import Ends, fit, next_key, read_terminated
 
 
 def check_finite(
-    rollout: TensorDictBase, outputs: TensorDictBase, keys: Any, valid: Tensor | None, stock: bool
+    rollout: TensorDictBase,
+    outputs: TensorDictBase,
+    keys: Any,
+    valid: Tensor | None,
+    stock: bool,
+    what: str,
 ) -> None:
     """Raise if an advantage or a value target is not finite, and name the entry at fault.
 
@@ -35,7 +40,9 @@ def check_finite(
     ]
     for source, key, ignored, where in suspects:
         if key in source:
-            _refuse_bad(fit(source.get(key), like, key), ignored, key, rollout.batch_dims, where)
+            _refuse_bad(
+                fit(source.get(key), like, key), ignored, key, rollout.batch_dims, where, what
+            )
 
 
 def check_next_observations(
@@ -60,12 +67,17 @@ def _first_bad(entry: Tensor, ignored: Tensor | None) -> list[int] | None:
 
 
 def _refuse_bad(
-    entry: Tensor, ignored: Tensor | None, key: NestedKey, batch_dims: int, where: str
+    entry: Tensor,
+    ignored: Tensor | None,
+    key: NestedKey,
+    batch_dims: int,
+    where: str,
+    what: str = "rollout",
 ) -> None:
     index = _first_bad(entry, ignored)
     if index is not None:
         raise ValueError(
-            f"{key!r} is {entry[tuple(index)].item()} at row {index[:batch_dims]} of the rollout, "
+            f"{key!r} is {entry[tuple(index)].item()} at row {index[:batch_dims]} of the {what}, "
             f"which would spoil the advantages, so training stops before the update. Check {where}."
         )
 

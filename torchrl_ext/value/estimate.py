@@ -21,11 +21,11 @@ from torchrl.objectives.value import (
 )
 
 from torchrl_ext import _host
-from torchrl_ext.value.critic import BATCH_NORMS, evaluating, is_recurrent
+from torchrl_ext.value.critic import BATCH_NORMS, critic_values, evaluating, is_recurrent
 from torchrl_ext.value.diagnostics import check_finite, check_next_observations
 from torchrl_ext.value.fast_gae import GAE_EPS, FastGAE, check_rate
 from torchrl_ext.value.normalize import standardize
-from torchrl_ext.value.settings import estimator_values, group_ids
+from torchrl_ext.value.settings import chunk_rows, estimator_values, group_ids
 from torchrl_ext.value.signals import (
     Ends,
     find_time_dim,
@@ -88,9 +88,16 @@ def check_estimator(estimator: Any) -> None:
 
 @torch.no_grad()
 def estimate(
-    estimator: Any, keys: Any, rollout: TensorDictBase, target_params: TensorDictBase | None = None
+    estimator: Any,
+    keys: Any,
+    rollout: TensorDictBase,
+    target_params: TensorDictBase | None = None,
+    what: str = "rollout",
 ) -> Estimate:
-    """Call ``estimator`` once, on a copy of ``rollout``. ``keys`` names its entries."""
+    """Call ``estimator`` once, on a copy of ``rollout``. ``keys`` names its entries.
+
+    ``what`` is the word for ``rollout`` in an error.
+    """
     data = rollout.exclude(keys.advantage, keys.value_target).copy()
     written = [keys.advantage, keys.value_target, keys.value, next_key(keys.value)]
     stock = is_stock(estimator)
@@ -113,7 +120,7 @@ def estimate(
     outputs = data.select(*written, strict=False).detach()
     raw = outputs.get(keys.advantage)
     valid = valid_entries(rollout, keys, raw)
-    check_finite(rollout, outputs, keys, valid, stock)
+    check_finite(rollout, outputs, keys, valid, stock, what)
     if valid is not None:
         for key in (keys.advantage, keys.value_target):
             if key in outputs:
@@ -125,6 +132,18 @@ def estimate(
         elif isinstance(estimator, GAE):
             raw = outputs.get(keys.value_target) - outputs.get(keys.value)
     return Estimate(outputs, raw, valid)
+
+
+@torch.no_grad()
+def first_values(estimator: Any, keys: Any, rollout: TensorDictBase, needed: bool) -> Tensor | None:
+    """The critic's values on a rollout. An estimator that hides its critic is run if ``needed``."""
+    critic = estimator.value_network if isinstance(estimator, ValueEstimatorBase) else None
+    if critic is not None:
+        ends = _read_ends(estimator, keys, rollout)
+        return critic_values(critic, rollout, keys.value, ends, chunk_rows(estimator, rollout))[0]
+    if needed and not isinstance(estimator, ValueEstimatorBase):
+        return estimate(estimator, keys, rollout).outputs.get(keys.value, None)
+    return None
 
 
 def _normalizes(estimator: Any) -> bool:

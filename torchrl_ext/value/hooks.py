@@ -10,6 +10,7 @@ from torch import nn
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from torchrl_ext import _host
+from torchrl_ext.arguments import whole_number
 from torchrl_ext.hook import check_format, hooks_of
 from torchrl_ext.value.adopt import keys_of
 from torchrl_ext.value.estimate import check_estimator
@@ -115,7 +116,7 @@ class RolloutValueHook(ValueHook):
     def __init__(self, estimator: Estimator | None = None, normalize_once: bool = True) -> None:
         if not isinstance(normalize_once, bool):
             raise TypeError(f"normalize_once must be True or False, got {normalize_once!r}.")
-        super().__init__(Request(estimator, every_epoch=False, normalize_once=normalize_once))
+        super().__init__(Request(estimator, "rollout", normalize_once=normalize_once))
 
 
 class EpochValueHook(ValueHook):
@@ -134,4 +135,28 @@ class EpochValueHook(ValueHook):
     """
 
     def __init__(self, estimator: Estimator | None = None) -> None:
-        super().__init__(Request(estimator, every_epoch=True, normalize_once=False))
+        super().__init__(Request(estimator, "epoch"))
+
+
+class InLossValueHook(ValueHook):
+    """Compute advantages and value targets in the loss, on each minibatch, with the newest critic.
+
+    Minibatches are drawn by a :class:`TrajectorySampler`, so that they keep their trajectories.
+    Any normalisation is over the minibatch, and value clipping measures from the rollout's first
+    values. This is the last resort: :class:`EpochValueHook` is cheaper, and mixes rows better.
+
+    Args:
+        estimator: A TorchRL value estimator, or a function that writes the advantage to a batch.
+            By default the trainer's, or else the loss's.
+        slice_len: The most steps in a piece, and so the estimator's longest horizon. By default
+            that of the trainer's ``TrajectorySampler`` or ``sub_traj_len``, or else no limit.
+
+    Examples:
+        >>> InLossValueHook(slice_len=32).register(trainer)
+        >>> trainer.train()
+    """
+
+    def __init__(self, estimator: Estimator | None = None, slice_len: int | None = None) -> None:
+        if slice_len is not None:
+            slice_len = whole_number("slice_len", slice_len)
+        super().__init__(Request(estimator, "minibatch", slice_len=slice_len))

@@ -44,10 +44,10 @@ def estimator_values(
         if params is None and torch.is_grad_enabled():
             params = TensorDict.from_module(critic)
         with _weights(critic, params):
-            value, next_value = critic_values(critic, data, key, ends, _chunk_rows(estimator, data))
+            value, next_value = critic_values(critic, data, key, ends, chunk_rows(estimator, data))
         if target_params is not None and not _share_memory(params, target_params):
             with _weights(critic, target_params), torch.no_grad():
-                next_value = critic_values(critic, data, key, ends, _chunk_rows(estimator, data))[1]
+                next_value = critic_values(critic, data, key, ends, chunk_rows(estimator, data))[1]
         next_value = next_value.detach()
     if getattr(estimator, "auto_reset_env", False):
         # The next observation of a truncated step already belongs to the next episode.
@@ -74,7 +74,7 @@ def _share_memory(params: TensorDictBase | None, others: TensorDictBase) -> bool
     )
 
 
-def _chunk_rows(estimator: Any, data: TensorDictBase) -> int | None:
+def chunk_rows(estimator: Any, data: TensorDictBase) -> int | None:
     rows = data.batch_size.numel()
     if estimator.num_chunks is not None:
         return math.ceil(rows / estimator.num_chunks)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
@@ -88,6 +90,24 @@ def real_rows(data: TensorDictBase) -> Tensor | None:
     """Mark the rows that the collector did not add as padding. None if it marks none."""
     mask = data.get(MASK, None)
     return None if mask is None else _per_row(mask, data).bool()
+
+
+def flat_rows(data: TensorDictBase) -> TensorDictBase:
+    """The rows that are not padding, in one dimension."""
+    real = real_rows(data)
+    if real is not None:
+        return data[real]
+    return data if data.batch_dims == 1 else data.reshape(-1)
+
+
+def with_ids(data: TensorDictBase, time_dim: int | None = None) -> TensorDictBase:
+    """Number the environments of a rollout without ids, so that they stay apart when it is flat."""
+    if data.get(TRAJ_IDS, None) is not None:
+        return data
+    shape = list(data.batch_size)
+    shape[find_time_dim(data, time_dim)] = 1
+    ids = torch.arange(math.prod(shape), device=data.device).view(shape)
+    return data.copy().set(TRAJ_IDS, ids.expand(data.batch_size).contiguous())
 
 
 def _per_row(entry: Tensor, data: TensorDictBase) -> Tensor:

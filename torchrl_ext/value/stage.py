@@ -113,33 +113,57 @@ class AdvantageStage:
         return [dim if dim < 0 else dim - 1 + batch_dims for dim in dims]
 
 
-def check_minibatch(batch: TensorDictBase, *, loss: Any, written: list[NestedKey]) -> None:
-    """Stop at a minibatch on which a TorchRL loss would silently compute wrong advantages."""
-    key = loss_key(loss, "advantage")
-    if key is None:
-        return
-    advantage = batch.get(key, None)
-    if advantage is None:
-        if key in written:
-            fix = "Store rollouts at 'pre_epoch', and keep that key when you sample them."
-        else:
-            fix = f"The hooks write {written}: make the names agree with set_keys(advantage=...)."
-        raise KeyError(
-            f"the loss reads {key!r}, which the minibatch lacks, so it would estimate advantages "
-            f"itself, on rows that may be shuffled. {fix}"
-        )
-    if not getattr(loss, "normalize_advantage", False):
-        return
-    real = real_rows(batch)
-    if real is not None and not real.all():
-        raise ValueError(
-            "the loss normalises each minibatch, and would count this one's padding. Register "
-            "torchrl.trainers.mask_batch at 'process_optim_batch', collect with split_trajs=False, "
-            "or use RolloutValueHook(), which normalises the real rows."
-        )
-    dims = getattr(loss, "normalize_advantage_exclude_dims", ())
-    if 1 < advantage.numel() == math.prod(advantage.shape[dim] for dim in dims):
-        raise ValueError(
-            "the loss normalises each minibatch, and this one has a single row, which gives NaN. "
-            "Choose a batch size that does not leave one row over, or use RolloutValueHook()."
-        )
+class MinibatchCheck:
+    """Stops at a minibatch on which a TorchRL loss would silently compute wrong advantages.
+
+    With ``any_size``, minibatches come in sizes that the user cannot choose, and one of a single
+    row is left unnormalised.
+    """
+
+    def __init__(self, loss: Any, written: list[NestedKey], any_size: bool) -> None:
+        self._loss, self._written, self._any_size = loss, written, any_size
+        self._holds_normalization = False
+
+    def __call__(self, batch: TensorDictBase) -> None:
+        key = loss_key(self._loss, "advantage")
+        if key is None:
+            return
+        advantage = batch.get(key, None)
+        if advantage is None:
+            if key in self._written:
+                fix = "Store rollouts at 'pre_epoch', and keep that key when you sample them."
+            else:
+                fix = (
+                    f"The hooks write {self._written}: make the names agree with "
+                    "set_keys(advantage=...)."
+                )
+            raise KeyError(
+                f"the loss reads {key!r}, which the minibatch lacks, so it would estimate "
+                f"advantages itself, on rows that may be shuffled. {fix}"
+            )
+        self.normalization(batch, advantage)
+
+    def normalization(self, batch: TensorDictBase, advantage: Tensor) -> None:
+        self.release()
+        if not getattr(self._loss, "normalize_advantage", False):
+            return
+        real = real_rows(batch)
+        if real is not None and not real.all():
+            raise ValueError(
+                "the loss normalises each minibatch, and would count this one's padding. Register "
+                "torchrl.trainers.mask_batch at 'process_optim_batch', collect with "
+                "split_trajs=False, or use RolloutValueHook(), which normalises the real rows."
+            )
+        dims = getattr(self._loss, "normalize_advantage_exclude_dims", ())
+        if 1 < advantage.numel() == math.prod(advantage.shape[dim] for dim in dims):
+            if not self._any_size:
+                raise ValueError(
+                    "the loss normalises each minibatch, and this one has a single row, which "
+                    "gives NaN. Choose a batch size that does not leave one row over, or use "
+                    "RolloutValueHook()."
+                )
+            self._loss.normalize_advantage, self._holds_normalization = False, True
+
+    def release(self) -> None:
+        if self._holds_normalization:
+            self._loss.normalize_advantage, self._holds_normalization = True, False

@@ -3,33 +3,77 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tensordict import TensorDictBase, pad
-from torchrl.data import SamplerWithoutReplacement, SliceSampler
+from torchrl.data import PrioritizedSampler, SamplerWithoutReplacement, SliceSampler
 from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
 from torchrl_ext.replay import StockReplay
-from torchrl_ext.value.signals import real_rows
+from torchrl_ext.sampling.flags import DONE
+from torchrl_ext.sampling.sampler import TrajectorySampler
+from torchrl_ext.value.signals import flat_rows, with_ids
+
+
+class WholePasses:
+    """Holds the trainer's ``optim_steps_per_batch`` to one pass over the rollout."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._lifted: int | None = None
+
+    def check(self, rows: int, size: int, capped: bool) -> int:
+        """Return the full minibatches' worth of steps in a pass, if the trainer's agree."""
+        needed = math.ceil(rows / size)
+        steps = self._trainer.optim_steps_per_batch if self._lifted is None else self._lifted
+        if steps is not None and (steps < needed or (steps > needed and not capped)):
+            raise ValueError(
+                f"optim_steps_per_batch is {steps}, but one pass over {rows} rows in minibatches "
+                f"of {size} takes {needed} steps, so an epoch would not see each row once. Set "
+                "optim_steps_per_batch=None, and the number of passes with num_epochs."
+            )
+        return needed
+
+    def lift(self) -> None:
+        """Pieces seldom fill a minibatch, so their pass takes as many steps as it takes."""
+        if self._trainer.optim_steps_per_batch is not None:
+            self._lifted, self._trainer.optim_steps_per_batch = (
+                self._trainer.optim_steps_per_batch,
+                None,
+            )
+
+    def restore(self) -> None:
+        if self._lifted is not None:
+            self._trainer.optim_steps_per_batch, self._lifted = self._lifted, None
 
 
 class RolloutStore:
     """Takes the place of a ``ReplayBufferTrainer``'s ``extend`` and ``sample``.
 
     The stock ones mark every row as truncated, keep rows of older rollouts, and let a pass run
-    from one epoch into the next.
+    from one epoch into the next. ``wanted`` is a sampler for the buffer, which it gets unless it
+    has one of that kind, or its rows are whole sequences.
     """
 
-    def __init__(self, trainer: Trainer, replay: StockReplay) -> None:
+    def __init__(
+        self, trainer: Trainer, replay: StockReplay, wanted: TrajectorySampler | None
+    ) -> None:
         self.extend_ops, self.sample_op = replay.extend_ops, replay.sample_op
-        self._trainer, self._replay = trainer, replay
+        self.passes, self._replay = WholePasses(trainer), replay
         self._stock, self._buffer = replay.hook, replay.buffer
         self.flat: bool = self._stock.flatten_tensordicts
         self.rewrite_each_epoch = True
         self._stored = False
         self._minibatches_left = 0
+        self._sampler = self._choose_sampler(trainer, wanted)
+        self.draws_pieces = isinstance(self._sampler, TrajectorySampler)
         self._check_buffer()
+
+    def install_sampler(self) -> None:
+        if self._sampler is not self._buffer.sampler:
+            _host.swap_sampler(self._buffer, self._sampler)
 
     def new_rollout(self) -> None:
         self._stored = False
@@ -48,7 +92,7 @@ class RolloutStore:
         return rows
 
     def sample(self, batch: TensorDictBase) -> TensorDictBase:
-        if not self._minibatches_left:
+        if _host.pass_is_over(self._buffer) if self.draws_pieces else not self._minibatches_left:
             raise StopIteration
         self._minibatches_left -= 1
         return self._replay.sample()
@@ -61,33 +105,45 @@ class RolloutStore:
                 f"the replay buffer holds {capacity} rows but a rollout has {rows}, so some would "
                 f"never be trained on. Build its storage with max_size={rows}."
             )
-        if self._buffer.sampler.drop_last and rows % size:
+        if self._sampler.drop_last and rows % size:
             raise ValueError(
                 f"the sampler's drop_last=True would skip {rows % size} of a rollout's {rows} rows "
                 f"in every epoch. Set drop_last=False, or choose a batch size that divides {rows}."
             )
-        needed, steps = math.ceil(rows / size), self._trainer.optim_steps_per_batch
         # With iterate=True a larger number is only a cap: the stock epoch ends with the pass too.
-        if steps is not None and (steps < needed or (steps > needed and not self._stock.iterate)):
-            raise ValueError(
-                f"optim_steps_per_batch is {steps}, but one pass over {rows} rows in minibatches "
-                f"of {size} takes {needed} steps, so an epoch would not see each row once. Set "
-                "optim_steps_per_batch=None, and the number of passes with num_epochs."
-            )
-        return needed
+        return self.passes.check(rows, size, capped=self._stock.iterate)
 
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
         if self.flat:
-            real = real_rows(batch)
-            batch = batch.reshape(-1) if real is None else batch[real]
+            batch = flat_rows(with_ids(batch) if self.draws_pieces else batch)
         elif self._stock.max_dims is not None:
             sizes = zip(self._stock.max_dims, batch.batch_size, strict=False)
             batch = pad(batch, [n for to, size in sizes for n in (0, 0 if to == -1 else to - size)])
         # A copy, since the buffer adds an "index" entry to what it is given.
         return batch.cpu().copy()
 
+    def _choose_sampler(self, trainer: Trainer, wanted: TrajectorySampler | None) -> Any:
+        own = self._buffer.sampler
+        if wanted is None or isinstance(own, PrioritizedSampler):
+            return own
+        if isinstance(own, TrajectorySampler):
+            for name, default in (("slice_len", None), ("end_key", DONE)):
+                if getattr(wanted, name) not in (default, getattr(own, name)):
+                    raise ValueError(
+                        f"InLossValueHook needs {name}={getattr(wanted, name)!r}, but the buffer's "
+                        f"TrajectorySampler has {getattr(own, name)!r}. Make the two agree."
+                    )
+            return own
+        env = getattr(trainer.collector, "env", None)
+        single_steps = (
+            self.flat
+            or self._buffer.storage.ndim > 1
+            or (env is not None and not env.batch_size and not trainer.collector.split_trajs)
+        )
+        return wanted if single_steps else own
+
     def _check_buffer(self) -> None:
-        sampler = self._buffer.sampler
+        sampler = self._sampler
         if not isinstance(sampler, SamplerWithoutReplacement) or isinstance(sampler, SliceSampler):
             raise ValueError(
                 f"the replay buffer's {type(sampler).__name__} does not give each transition once "

@@ -1,32 +1,36 @@
 """Put the value hooks' ops in their places, once everything else has been registered.
 
-An epoch then runs: estimators, storing, and for each update sampling and a check of the minibatch.
-The user's ops keep their places around these.
+An epoch then runs: estimators, storing, and for each update sampling, in-loss estimators and a
+check of the minibatch. The user's ops keep their places around these.
 """
 
 from __future__ import annotations
 
-import warnings
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tensordict import TensorDictBase
-from torchrl.trainers import RewardNormalizer, Trainer
+from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
 from torchrl_ext.hook import check_local
 from torchrl_ext.replay import find_replay
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
-from torchrl_ext.value.critic import is_recurrent
-from torchrl_ext.value.stage import AdvantageStage, check_minibatch, key_name
-from torchrl_ext.value.store import RolloutStore
+from torchrl_ext.value.advice import warn
+from torchrl_ext.value.in_loss import InLossStage
+from torchrl_ext.value.minibatches import PieceDrawer, find_drawer, in_loss_sampler
+from torchrl_ext.value.stage import AdvantageStage, MinibatchCheck, key_name
+from torchrl_ext.value.store import RolloutStore, WholePasses
+
+Stage = AdvantageStage | InLossStage
 
 
 class Request(NamedTuple):
     """What one value hook asks for."""
 
     estimator: Any
-    every_epoch: bool
-    normalize_once: bool
+    per: Literal["rollout", "epoch", "minibatch"]
+    normalize_once: bool = False
+    slice_len: int | None = None
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -45,17 +49,25 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
     check_trainer(trainer)
     loss = trainer.loss_module
     replay = find_replay(trainer, "a value hook")
-    store = None if replay is None else RolloutStore(trainer, replay)
     sources = choose_sources(trainer, [request.estimator for request in requests])
-    flat = store is not None and store.flat
-    stages = [
-        AdvantageStage(source, loss, every_epoch=every_epoch, normalize_once=once, flat=flat)
-        for source, (_, every_epoch, once) in zip(sources, requests, strict=True)
+    pairs = sorted(zip(sources, requests, strict=True), key=lambda x: key_name(x[0].keys.advantage))
+    in_loss = [
+        (source, request.slice_len) for source, request in pairs if request.per == "minibatch"
     ]
-    stages.sort(key=lambda stage: key_name(stage.source.keys.advantage))
-    if store is not None:
-        _check_expected_rollout(trainer, store, sources)
-    _warn(trainer, stages, flat)
+    wanted = in_loss_sampler(in_loss) if in_loss else None
+    store = None if replay is None else RolloutStore(trainer, replay, wanted)
+    drawer = (
+        None
+        if store is not None and store.draws_pieces
+        else find_drawer(trainer, wanted, buffered=store is not None)
+    )
+    pieces = drawer is not None or (store is not None and store.draws_pieces)
+    flat = pieces or (store is not None and store.flat)
+    written = [key for each in sources for key in (each.keys.advantage, *each.aliases)]
+    check = MinibatchCheck(loss, written, any_size=pieces)
+    stages = [_stage(source, request, loss, check, flat) for source, request in pairs]
+    _check_expected_rollout(trainer, store, drawer, sources)
+    warn(trainer, [(source, request.per) for source, request in pairs], flat, pieces)
 
     for stage in reversed(stages):
         _place_stage(trainer, stage, store)
@@ -63,8 +75,23 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
         trainer.register_op("pre_epoch", _copy)
     else:
         _place_store(trainer, store)
-    written = [key for each in sources for key in (each.keys.advantage, *each.aliases)]
-    trainer.register_op("process_optim_batch", check_minibatch, loss=loss, written=written)
+    if drawer is not None:
+        _place_drawer(trainer, drawer)
+    for stage in stages:
+        if isinstance(stage, InLossStage):
+            trainer.register_op("process_optim_batch", stage.minibatch)
+    if not any(source.writes(loss_key(loss, "advantage")) for source, _ in in_loss):
+        trainer.register_op("process_optim_batch", check)
+    if pieces:
+        _host.insert_op(trainer, "post_optim", 0, check.release)
+        trainer.register_op("shutdown", check.release)
+
+
+def _stage(source: Source, request: Request, loss: Any, check: MinibatchCheck, flat: bool) -> Stage:
+    if request.per == "minibatch":
+        return InLossStage(source, loss, check)
+    every_epoch, once = request.per == "epoch", request.normalize_once
+    return AdvantageStage(source, loss, every_epoch=every_epoch, normalize_once=once, flat=flat)
 
 
 def _copy(batch: TensorDictBase) -> TensorDictBase:
@@ -76,7 +103,7 @@ def _epoch_places(trainer: Trainer, ops: list[_host.Op]) -> list[int]:
     return [_host.position(trainer, op) for op in ops if op.stage == "pre_epoch"]
 
 
-def _place_stage(trainer: Trainer, stage: AdvantageStage, store: RolloutStore | None) -> None:
+def _place_stage(trainer: Trainer, stage: Stage, store: RolloutStore | None) -> None:
     """Take the place of the stock estimator, or else the first, but always precede storing."""
     replaced = stage.source.replaces
     places = _epoch_places(trainer, replaced) or [0]
@@ -95,70 +122,49 @@ def _place_store(trainer: Trainer, store: RolloutStore) -> None:
     epoch_ops = _host.ops(trainer, "pre_epoch")
     place = min(_epoch_places(trainer, store.extend_ops), default=len(epoch_ops))
     store.rewrite_each_epoch = not all(
-        isinstance(op.function, AdvantageStage) and not op.function.every_epoch
-        for op in epoch_ops[:place]
+        isinstance(op.function, Stage) and not op.function.every_epoch for op in epoch_ops[:place]
     )
     _host.insert_op(trainer, "pre_epoch", place, store.extend)
     for op in store.extend_ops:
         _host.remove_op(trainer, op)
     _host.replace_op(trainer, store.sample_op, store.sample)
     trainer.register_op("pre_optim_steps", store.new_rollout)
+    if store.draws_pieces:
+        store.install_sampler()
+        _lift_step_limit(trainer, store.passes)
 
 
-def _check_expected_rollout(trainer: Trainer, store: RolloutStore, sources: list[Source]) -> None:
-    """Check the buffer before collecting, unless something may yet change the number of rows."""
+def _place_drawer(trainer: Trainer, drawer: PieceDrawer) -> None:
+    if drawer.replaces is None:
+        trainer.register_op("process_optim_batch", drawer)
+    else:
+        _host.replace_op(trainer, drawer.replaces, drawer)
+        trainer.register_op("pre_epoch", drawer.new_epoch)
+        _lift_step_limit(trainer, drawer.passes)
+
+
+def _lift_step_limit(trainer: Trainer, passes: WholePasses) -> None:
+    trainer.register_op("pre_optim_steps", passes.lift)
+    trainer.register_op("shutdown", passes.restore)
+
+
+def _check_expected_rollout(
+    trainer: Trainer, store: RolloutStore | None, drawer: PieceDrawer | None, sources: list[Source]
+) -> None:
+    """Check the pass before collecting, unless something may yet change the number of rows."""
     collector = trainer.collector
-    known = len(store.extend_ops) + sum(len(source.replaces) for source in sources)
-    env = getattr(collector, "env", None)
+    rows, env = getattr(collector, "requested_frames_per_batch", 0), getattr(collector, "env", None)
+    if drawer is not None and rows:
+        drawer.check_pass(rows)
     if (
-        store.flat
+        store is not None
+        and store.flat
         and env is not None
         and getattr(collector, "postproc", None) is None
         and getattr(collector, "trajs_per_batch", None) is None
-        and len(_host.ops(trainer, "batch_process", "pre_epoch")) == known
+        and len(_host.ops(trainer, "batch_process", "pre_epoch"))
+        == len(store.extend_ops) + sum(len(source.replaces) for source in sources)
+        and rows
+        and rows % env.batch_size.numel() == 0
     ):
-        rows, envs = getattr(collector, "requested_frames_per_batch", 0), env.batch_size.numel()
-        if rows and rows % envs == 0:
-            store.check_pass(rows)
-
-
-def _warn(trainer: Trainer, stages: list[AdvantageStage], flat: bool) -> None:
-    """Point out what works as asked, but is seldom what was meant."""
-    loss, messages = trainer.loss_module, []
-    for stage in stages:
-        estimator = stage.source.estimator
-        reads_values = getattr(estimator, "value_network", True) is None
-        if stage.every_epoch and (reads_values or getattr(estimator, "skip_existing", None)):
-            messages.append(
-                "the estimator takes the values that the rollout holds (value_network=None or "
-                "skip_existing=True), so EpochValueHook cannot refresh them. Give it the critic, "
-                "or use RolloutValueHook."
-            )
-        if stage.source.writes(loss_key(loss, "advantage")) and _are_unrelated(
-            stage.source.critic, getattr(loss, "critic_network", None)
-        ):
-            messages.append(
-                "the estimator's value_network shares no weights with the critic that the loss "
-                "trains. Unless something else trains it, pass the loss's critic_network."
-            )
-        if flat and is_recurrent(stage.source.critic):
-            messages.append(
-                "the critic is recurrent, but the replay buffer shuffles single steps: advantages "
-                "will be right, but the loss will run the RNN across unrelated rows. Use "
-                "PPOTrainer.from_env(sub_traj_len=...), or a BatchSubSampler and no buffer."
-            )
-    for op in _host.ops(trainer, "process_optim_batch"):
-        if isinstance(getattr(op.function, "__self__", None), RewardNormalizer):
-            messages.append(
-                "RewardNormalizer rescales minibatches, after the advantages are computed, so it "
-                "does not affect them. Register its update_reward_stats and normalize_reward at "
-                "'batch_process' instead."
-            )
-    for message in messages:
-        warnings.warn(message, stacklevel=1)
-
-
-def _are_unrelated(first: Any, second: Any) -> bool:
-    if first is None or second is None or first is second:
-        return False
-    return set(first.parameters()).isdisjoint(second.parameters())
+        store.check_pass(rows)

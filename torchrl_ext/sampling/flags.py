@@ -1,0 +1,134 @@
+"""Read trajectory ends from a storage, and mark the ends of pieces in a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase, lazy_stack
+from torch import Tensor
+
+from torchrl_ext.sampling.pieces import Clues
+from torchrl_ext.value.signals import MASK, TRAJ_IDS
+
+DONE = ("next", "done")
+
+
+def read_clues(storage: Any, traj_key: NestedKey | None, end_key: NestedKey) -> Clues:
+    data = _contents(storage)
+    shape = (data.batch_size[0], data.batch_size[1:].numel(), -1)
+
+    def per_row(entry: Tensor | None) -> np.ndarray | None:
+        """A flag holds for a row if it holds for all of the row's agents."""
+        if entry is None:
+            return None
+        flags: Any = entry.numpy(force=True).reshape(shape).astype(bool, copy=False)
+        return flags[..., 0] if flags.shape[-1] == 1 else flags.all(-1)
+
+    ids = None if traj_key is None else data.get(traj_key, None)
+    ends, starts = per_row(data.get(end_key, None)), per_row(data.get("is_init", None))
+    for name, key, default, found in [
+        ("traj_key", traj_key, TRAJ_IDS, ids),
+        ("end_key", end_key, DONE, ends),
+    ]:
+        if found is None and key not in (None, default):
+            raise KeyError(f"the buffer has no {key!r}, the sampler's {name}. Store it.")
+    if ends is None:
+        groups = [per_row(_done(group)) for group in _flag_groups(data.get("next", None))]
+        if not groups and ids is None and starts is None:
+            raise KeyError(
+                f"nothing in the buffer says where trajectories end. Store {TRAJ_IDS} or {DONE}, "
+                "or name your own entry with the sampler's traj_key or end_key."
+            )
+        ends = np.all(np.array(groups), 0) if groups else np.zeros(shape[:2], bool)
+    real = per_row(data.get(MASK, None))
+    if ids is not None:
+        return Clues(ends, ids.numpy(force=True).reshape(shape)[..., 0], starts, real)
+    if traj_key is not None:
+        ends = _with_jumps(data, ends, real)
+    return Clues(ends, None, starts, real)
+
+
+def _contents(storage: Any) -> TensorDictBase:
+    data = storage.get(slice(None))
+    first = data[0] if isinstance(data, list) else data
+    if not isinstance(first, TensorDictBase):
+        raise TypeError(f"TrajectorySampler needs stored TensorDicts, not {type(first).__name__}.")
+    if first.batch_dims > (0 if isinstance(data, list) else storage.ndim):
+        raise ValueError(
+            "each row of the buffer holds several steps, so TrajectorySampler cannot pick them. "
+            "Store rollout.reshape(-1), or give a tensor storage the rollout's ndim."
+        )
+    return lazy_stack(data) if isinstance(data, list) else data
+
+
+def _with_jumps(data: TensorDictBase, ends: np.ndarray, real: np.ndarray | None) -> np.ndarray:
+    """Without ids, only the observations show where one environment's steps follow another's."""
+    jumps = np.zeros_like(ends)
+    for key in data.keys(True, True):
+        path = (key,) if isinstance(key, str) else key
+        if path[0] == "next" and path[-1] == "observation" and path[1:] in data.keys(True):
+            now, later = data.get(path[1:]), data.get(path)
+            differs = torch.cat([later[:-1] != now[1:], later[-1:] != now[:1]])
+            jumps |= differs.reshape(*ends.shape, -1).any(-1).numpy(force=True)
+    links = ~ends if real is None else ~ends & real
+    # One jump in each column is certain: that from its newest step to its oldest.
+    if 2 * ((jumps & links).sum() - ends.shape[1]) > max(links.sum() - ends.shape[1], 0):
+        raise KeyError(
+            "most stored steps are not followed by their next observation, so the rows are "
+            f"interleaved or shuffled, and the sampler needs {TRAJ_IDS} to sort them. Store it, or "
+            "name your own with traj_key. To go by the done flags alone, pass traj_key=None."
+        )
+    return ends | jumps
+
+
+def _groups(data: TensorDictBase | None, skip: str = "") -> Iterator[TensorDictBase]:
+    if isinstance(data, TensorDictBase):
+        yield data
+        for key, entry in data.items():
+            if not isinstance(entry, Tensor) and key != skip:
+                yield from _groups(entry)
+
+
+def _flag_groups(after: TensorDictBase | None) -> list[TensorDictBase]:
+    names = {"done", "terminated", "truncated"}
+    return [group for group in _groups(after) if not names.isdisjoint(group.keys())]
+
+
+def _done(group: TensorDictBase) -> Tensor:
+    done = group.get("done", None)
+    if done is not None:
+        return done
+    flags = [group.get(name) for name in ("terminated", "truncated") if name in group]
+    return flags[0].logical_or(flags[-1])
+
+
+def mark_pieces(sample: TensorDictBase, firsts: Tensor, lasts: Tensor, end_key: NestedKey) -> None:
+    """Set the flags of a flat sample that shares no memory with the storage."""
+    for group in _groups(sample, skip="next"):
+        _fill(group.get("is_init", None), firsts)
+    groups = _flag_groups(sample.get("next", None))
+    if not groups:
+        own = sample.get(end_key, None)
+        done = lasts.new_zeros(len(sample), 1, dtype=torch.bool) if own is None else own.clone()
+        groups = [sample.set(DONE, done).get("next")]
+    for group in groups:
+        done, truncated = group.get("done", None), group.get("truncated", None)
+        if done is None:
+            group.set("done", done := _done(group))
+        if truncated is None:
+            group.set("truncated", truncated := torch.zeros_like(done))
+        # Without this entry TorchRL takes every done step for terminated, and would not bootstrap.
+        if group.get("terminated", None) is None:
+            group.set("terminated", done.bool() & ~truncated.bool())
+        _fill(done, lasts)
+        _fill(truncated, lasts)
+    if end_key != DONE:
+        _fill(sample.get(end_key), lasts)
+
+
+def _fill(flag: Tensor | None, rows: Tensor) -> None:
+    if flag is not None:
+        flag.index_fill_(0, rows if flag.is_cpu else rows.to(flag.device), True)

@@ -1,0 +1,230 @@
+"""A sampler that shows every transition once per pass, and keeps trajectories in time order."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from torch import Tensor
+from torchrl.data import Storage, TensorStorage
+
+from torchrl_ext import _host
+from torchrl_ext.arguments import whole_number
+from torchrl_ext.hook import check_format
+from torchrl_ext.sampling.flags import DONE, mark_pieces, read_clues
+from torchrl_ext.sampling.pieces import Pieces, reordered, sliced, trajectories
+from torchrl_ext.value.signals import TRAJ_IDS
+
+FORMAT_VERSION = 1
+
+
+class TrajectorySampler(_host.PassSampler):
+    """Draw flat minibatches of whole trajectories, or of slices, without replacement.
+
+    One pass yields every stored transition once. The pieces are shuffled, and packed until the
+    next would exceed the batch size. A longer piece is a minibatch of its own. In the sample, a
+    piece's last step is ``done`` and ``truncated``, and its first is ``is_init`` if that is stored.
+
+    Args:
+        slice_len: The most steps in a piece. None keeps trajectories whole.
+        traj_key: The trajectory ids. If the default is not stored, done flags and jumps in the
+            observations take its place. None means the done flags alone.
+        end_key: The done flag.
+        seed: Seeds a generator of the sampler's own.
+        generator: Shuffles the pieces. By default the buffer's does, or else torch's global one.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+        >>> steps = TensorDict({"step": torch.arange(4)}, [4])
+        >>> steps["collector", "traj_ids"] = torch.tensor([0, 1, 0, 1])
+        >>> buffer = TensorDictReplayBuffer(
+        ...     storage=LazyTensorStorage(4), sampler=TrajectorySampler(), batch_size=2
+        ... )
+        >>> _ = buffer.extend(steps)
+        >>> sorted(minibatch["step"].tolist() for minibatch in buffer)
+        [[0, 2], [1, 3]]
+    """
+
+    _pass: Pieces | None
+    _next: int
+    """The first piece of the pass that is not yet drawn."""
+    _longest: int
+    _stamp: list[int]
+    """The storage's length and write count when the pass was planned."""
+    _seams: list[int]
+    """The rows written since each time that the sampler was built or restored. Collection may have
+    started afresh then, with trajectory ids that were used before."""
+
+    def __init__(
+        self,
+        slice_len: int | None = None,
+        *,
+        traj_key: NestedKey | None = TRAJ_IDS,
+        end_key: NestedKey = DONE,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self._slice_len = None if slice_len is None else whole_number("slice_len", slice_len)
+        self._traj_key = None if traj_key is None else _key("traj_key", traj_key)
+        self._end_key = _key("end_key", end_key)
+        if seed is not None and generator is not None:
+            raise ValueError("give seed or generator, not both.")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator, got {generator!r}.")
+        if seed is not None:
+            generator = torch.Generator().manual_seed(whole_number("seed", seed, minimum=0))
+        self._generator = generator
+        self._drawn: dict[int, tuple[np.ndarray, np.ndarray, bool]] = {}
+        self.clear()
+
+    @property
+    def slice_len(self) -> int | None:
+        return self._slice_len
+
+    @property
+    def end_key(self) -> NestedKey:
+        return self._end_key
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """Return the next minibatch's places. A write to the storage starts a new pass."""
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = whole_number("batch_size", batch_size)
+        writes, cursor = _host.write_position(storage)
+        stamp = [len(storage), writes]
+        if self._pass is None or stamp != self._stamp:
+            self._begin(self._plan(storage, cursor), stamp)
+        assert self._pass is not None
+        (rows, stops), first = self._pass, self._next
+        start = int(stops[first - 1]) if first else 0
+        self._next = max(first + 1, int(stops.searchsorted(start + batch_size, "right")))
+        own = stops[first : self._next] - start
+        stop = start + int(own[-1])
+        # A lower bound keeps a prefetching buffer from drawing into the next pass.
+        self.set_minibatches_left(-((stop - len(rows)) // max(batch_size, self._longest)))
+        if self.ran_out:
+            self._pass = None
+        # By thread, as a prefetching buffer draws in several at once.
+        fresh = isinstance(storage, TensorStorage)
+        self._drawn[threading.get_ident()] = own - 1, own % own[-1], fresh
+        if storage.ndim == 1:
+            return torch.from_numpy(rows[start:stop]), {}
+        return tuple(map(torch.from_numpy, np.unravel_index(rows[start:stop], storage.shape))), {}
+
+    def finish(self, sample: Any) -> Any:
+        """Mark the pieces in what was read for the latest draw, before the buffer's transforms."""
+        lasts, firsts, fresh = self._drawn.pop(threading.get_ident())
+        if not isinstance(sample, TensorDictBase) or sample.batch_size != (lasts[-1] + 1,):
+            raise ValueError(
+                "the buffer changed the rows that TrajectorySampler chose, so their ends cannot be "
+                "marked. Build it without a sample_unit, and with a collate_fn that only stacks."
+            )
+        if not fresh or type(sample) is not TensorDict:
+            sample = sample.to_tensordict()
+        mark_pieces(sample, torch.from_numpy(firsts), torch.from_numpy(lasts), self._end_key)
+        return sample
+
+    def add(self, index: Any) -> None:
+        self.extend(index)
+
+    def extend(self, index: Any) -> None:
+        rows = len(index) if getattr(index, "ndim", 0) else 1
+        self._seams = [since + rows for since in self._seams]
+
+    def restart(self) -> None:
+        """Drop what is left of the pass."""
+        self._begin(None, [0, 0])
+        self.ran_out = False
+
+    def clear(self) -> None:
+        self.restart()
+        self._seams = [0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rest of the pass, as tensors and numbers."""
+        rows, stops = self._pass or (np.zeros(0, np.int64),) * 2
+        state = {
+            **self.stock_state(),
+            "format_version": FORMAT_VERSION,
+            "slice_len": self._slice_len or 0,
+            "rows": torch.tensor(rows),
+            "stops": torch.tensor(stops),
+            "next": self._next if self._pass else 0,
+            "stamp": torch.tensor(self._stamp),
+            "seams": torch.tensor(self._seams, dtype=torch.long),
+        }
+        if self._generator is not None:
+            state["generator"] = self._generator.get_state()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` saved. Another sampler's state starts a new pass."""
+        if "format_version" not in state_dict and "rows" not in state_dict:
+            self.clear()
+            return
+        state: dict[str, Any] = {
+            key: entry.item() if isinstance(entry, Tensor) and not entry.ndim else entry
+            for key, entry in state_dict.items()
+        }
+        check_format(state, "TrajectorySampler", FORMAT_VERSION)
+        try:
+            rows, stops, stamp, seams = (
+                state[key].numpy(force=True).copy() for key in ("rows", "stops", "stamp", "seams")
+            )
+            following, slice_len = state["next"], state["slice_len"] or None
+            if len(rows) and not (stops[-1] == len(rows) and 0 <= following < len(stops)):
+                raise IndexError("its pieces do not fit its rows")
+        except (KeyError, AttributeError, IndexError) as error:
+            raise ValueError(f"TrajectorySampler's saved state is damaged: {error}.") from None
+        if slice_len != self._slice_len:
+            raise ValueError(
+                f"TrajectorySampler was saved with slice_len={slice_len}, but now has "
+                f"slice_len={self._slice_len}. Build it as it was, and replace it after loading "
+                "with the buffer's set_sampler."
+            )
+        if "generator" in state:
+            self._generator = self._generator or torch.Generator()
+            self._generator.set_state(state["generator"].cpu().clone())
+        self._begin(Pieces(rows, stops) if len(rows) else None, stamp.tolist())
+        self._next, self._seams = following, [*filter(None, seams.tolist()), 0]
+        self.load_stock_state(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _seams=[*filter(None, state["_seams"]), 0], _drawn={})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(slice_len={self._slice_len})"
+
+    def _begin(self, pieces: Pieces | None, stamp: list[int]) -> None:
+        self._pass, self._stamp, self._next = pieces, stamp, 0
+        self._longest = 0 if pieces is None else int(pieces.lengths.max())
+
+    def _plan(self, storage: Storage, cursor: int) -> Pieces:
+        if not len(storage):
+            raise RuntimeError("the replay buffer is empty. Extend it before you sample.")
+        clues = read_clues(storage, self._traj_key, self._end_key)
+        slots, columns = clues.ends.shape
+        self._seams = [since for since in self._seams if since < slots * columns]
+        seams = [since // columns for since in self._seams]
+        pieces = trajectories(clues._replace(oldest=cursor % slots, seams=seams))
+        if not len(pieces.rows):
+            raise RuntimeError("the replay buffer holds only padding. Extend it with real steps.")
+        if self._slice_len is not None:
+            pieces = sliced(pieces, self._slice_len)
+        generator = self._generator or self.buffer_generator
+        device = "cpu" if generator is None else generator.device
+        order = torch.randperm(len(pieces.stops), generator=generator, device=device)
+        return reordered(pieces, order.numpy(force=True))
+
+
+def _key(name: str, key: Any) -> NestedKey:
+    parts = key if isinstance(key, tuple) else (key,)
+    if not parts or not all(isinstance(part, (str, tuple)) for part in parts):
+        raise TypeError(f"{name} must be a string or a tuple of strings, got {key!r}.")
+    return unravel_key(key)

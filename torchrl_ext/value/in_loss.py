@@ -1,0 +1,99 @@
+"""The ops with which advantages are computed on each minibatch."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
+
+from torchrl_ext import _host
+from torchrl_ext.value.adopt import LossEstimator, Source, loss_key
+from torchrl_ext.value.diagnostics import real_entries, statistics
+from torchrl_ext.value.estimate import estimate, first_values
+from torchrl_ext.value.signals import with_ids
+from torchrl_ext.value.stage import MinibatchCheck, key_name
+
+
+class InLossStage:
+    """Has one estimator run on every minibatch, with the newest critic.
+
+    TorchRL's own losses call it themselves. For any other, it runs just before the loss.
+    """
+
+    every_epoch = False  # what it adds to the rollout is the same in all epochs
+
+    def __init__(self, source: Source, loss: Any, check: MinibatchCheck) -> None:
+        self.source, self._loss, self._check = source, loss, check
+        self._serves_loss = source.writes(loss_key(loss, "advantage"))
+        self._inside = self._serves_loss and _calls_its_estimator(loss)
+        self._outputs = [source.keys.advantage, source.keys.value_target, *source.aliases]
+        self._anchor: Tensor | None = None
+        self._epoch = 0
+        self._seen: list[TensorDictBase] | None = None
+
+    def new_rollout(self) -> None:
+        self._epoch, self._seen = 0, []
+        if self._inside:
+            _host.give_estimator(self._loss, LossEstimator(self.source.estimator, self._write))
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Store the rollout's first values, from which value clipping measures."""
+        self._epoch += 1
+        source = self.source
+        if self._epoch == 1:
+            clips = getattr(self._loss, "clip_value", None) is not None
+            self._anchor = first_values(source.estimator, source.keys, batch, needed=clips)
+        batch = with_ids(batch, getattr(source.estimator, "time_dim", None)).copy()
+        return batch if self._anchor is None else batch.set(source.keys.value, self._anchor.clone())
+
+    def minibatch(self, batch: TensorDictBase) -> TensorDictBase:
+        # A loss that finds an advantage does not call its estimator.
+        batch = batch.exclude(*self._outputs).copy()
+        if self._inside:
+            return batch
+        self._write(batch)
+        norm = getattr(self._loss, "advantage_norm", None)
+        if norm is not None and self._serves_loss and self._loss.training:
+            norm.update(batch.get(self.source.keys.value_target))
+        return batch
+
+    def logs(self, batch: TensorDictBase) -> dict[str, float]:
+        seen, self._seen = self._seen, None
+        if not seen:
+            return {}
+        keys, entries = self.source.keys, TensorDict.cat(seen)
+        found = statistics(entries.get(keys.advantage), entries, keys, None)
+        return {f"{key_name(keys.advantage)}/{name}": value for name, value in found.items()}
+
+    def shutdown(self) -> None:
+        self._anchor = self._seen = None
+
+    def _write(self, batch: TensorDictBase) -> TensorDictBase:
+        source, keys = self.source, self.source.keys
+        estimator = source.estimator
+        if batch.batch_dims == 1 and getattr(estimator, "time_dim", None) is not None:
+            estimator = _host.twin(estimator, time_dim=None)
+        anchored = self._anchor is not None and keys.value in batch
+        data = batch.exclude(keys.value) if anchored else batch
+        outputs, raw, valid = estimate(estimator, keys, data, source.target_params, "minibatch")
+        if self._seen is not None:
+            entries = outputs.select(keys.value, keys.value_target, strict=False)
+            items = entries.set(keys.advantage, raw).items(True, True)
+            flat = {key: real_entries(entry.expand_as(raw), valid) for key, entry in items}
+            self._seen.append(TensorDict(flat, flat[keys.advantage].shape))
+        for alias, key in source.aliases.items():
+            outputs.set(alias, outputs.get(key))
+        if self._serves_loss:
+            self._check.normalization(batch, outputs.get(keys.advantage))
+        return batch.update(outputs.exclude(keys.value) if anchored else outputs)
+
+
+def _calls_its_estimator(loss: Any) -> bool:
+    return (
+        isinstance(loss, (PPOLoss, A2CLoss, ReinforceLoss))
+        and loss.critic_network is not None
+        and inspect.unwrap(type(loss).forward).__module__.startswith("torchrl.")
+    )

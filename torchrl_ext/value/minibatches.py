@@ -1,0 +1,109 @@
+"""Decide how a trainer with value hooks draws its minibatches."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import TensorStorage
+from torchrl.trainers import BatchSubSampler, Trainer
+from torchrl.trainers.algorithms import OnPolicyTrainer
+
+from torchrl_ext import _host
+from torchrl_ext.sampling.flags import DONE
+from torchrl_ext.sampling.sampler import TrajectorySampler
+from torchrl_ext.value.adopt import Source
+from torchrl_ext.value.signals import flat_rows, next_key, with_ids
+from torchrl_ext.value.store import WholePasses
+
+
+def in_loss_sampler(hooks: list[tuple[Source, int | None]]) -> TrajectorySampler:
+    """Build the one sampler that serves a trainer's in-loss hooks, given their slice lengths."""
+    sources, slice_lens = zip(*hooks, strict=True)
+    if len(set(slice_lens)) > 1:
+        raise ValueError(
+            f"the trainer's InLossValueHooks share its minibatches, but have slice_len of "
+            f"{' and '.join(map(str, slice_lens))}. Give them the same."
+        )
+    for source in sources:
+        if getattr(source.estimator, "auto_reset_env", False):
+            raise ValueError(
+                "with auto_reset_env=True the estimator ignores the next observation at every "
+                "truncation, and so at the end of every piece. Use EpochValueHook."
+            )
+    # The sampler marks every entry called "done" by itself.
+    keys = {next_key(source.keys.done) for source in sources}
+    renamed: list[NestedKey] = sorted(key for key in keys if key[-1] != "done")
+    if len(renamed) > 1:
+        raise ValueError(
+            f"the sampler can mark the ends of pieces in one renamed done flag, not in {renamed}. "
+            "Use EpochValueHook for one of the estimators."
+        )
+    return TrajectorySampler(slice_lens[0], end_key=renamed[0] if renamed else DONE)
+
+
+def find_drawer(
+    trainer: Trainer, wanted: TrajectorySampler | None, buffered: bool
+) -> PieceDrawer | None:
+    """Return what draws pieces for a trainer whose buffer does not, if anything should."""
+    ops = _host.ops(trainer, "process_optim_batch")
+    windows = [op for op in ops if type(op.function) is BatchSubSampler and not buffered]
+    if len(windows) == 1 and (wanted is not None or _is_from_env(trainer, windows[0].function)):
+        stock, sampler = windows[0].function, wanted or TrajectorySampler()
+        if sampler.slice_len is None and stock.sub_traj_len > 0:
+            sampler = TrajectorySampler(stock.sub_traj_len, end_key=sampler.end_key)
+        drawer = PieceDrawer(trainer, sampler, windows[0])
+    elif wanted is not None and wanted.slice_len is not None:
+        drawer = PieceDrawer(trainer, wanted, None)
+    else:
+        return None
+    dims = getattr(trainer.loss_module, "normalize_advantage_exclude_dims", ())
+    if any(dim >= 0 for dim in dims):
+        raise ValueError(
+            f"the loss's normalize_advantage_exclude_dims={dims} counts from the front of a "
+            "minibatch, which the hook makes flat. Count from the end, as in (-2,)."
+        )
+    return drawer
+
+
+def _is_from_env(trainer: Trainer, stock: BatchSubSampler) -> bool:
+    """Whether an epoch of windows is meant as one pass, as in ``from_env(sub_traj_len=k)``."""
+    rows = getattr(trainer.collector, "requested_frames_per_batch", 0)
+    return (
+        isinstance(trainer, OnPolicyTrainer)
+        and stock.sub_traj_len > 0
+        and trainer.optim_steps_per_batch == math.ceil(rows / stock.batch_size)
+    )
+
+
+class PieceDrawer:
+    """Runs a ``TrajectorySampler`` on the batch itself, with no replay buffer.
+
+    In place of a ``BatchSubSampler`` it makes one pass per epoch. Otherwise it slices each
+    minibatch that it is given, and hands on all the slices.
+    """
+
+    def __init__(
+        self, trainer: Trainer, sampler: TrajectorySampler, replaces: _host.Op | None
+    ) -> None:
+        self._sampler, self.replaces, self.passes = sampler, replaces, WholePasses(trainer)
+        self._batch_size = None if replaces is None else replaces.function.batch_size
+        self._storage: Any = None
+
+    def new_epoch(self, batch: TensorDictBase) -> TensorDictBase:
+        self._storage = None
+        return batch
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        if self._storage is None or self.replaces is None:
+            self._storage = TensorStorage(flat_rows(with_ids(batch)))
+            self._sampler.restart()
+        elif self._sampler.ran_out:
+            raise StopIteration
+        index, _ = self._sampler.sample(self._storage, self._batch_size or len(self._storage))
+        return self._sampler.finish(self._storage.get(index))
+
+    def check_pass(self, rows: int) -> None:
+        if self._batch_size is not None:
+            self.passes.check(rows, self._batch_size, capped=False)
