@@ -20,6 +20,7 @@ lint: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/estimator.py
+	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/throttle.py
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python

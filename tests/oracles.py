@@ -113,3 +113,12 @@ def timeline(transitions, rate, starts=0, every=None, unit=None):
         if unit == "transitions" and t % every == 0:
             events.append(("sync", t))
     return events
+
+
+def pieces(steps, slice_len=None):
+    """Group (row, trajectory) pairs that are in time order, and cut each group into slices."""
+    whole = {}
+    for row, trajectory in steps:
+        whole.setdefault(trajectory, []).append(row)
+    size = slice_len or len(steps)
+    return sorted(rows[n : n + size] for rows in whole.values() for n in range(0, len(rows), size))

@@ -93,3 +93,37 @@ def test_updater_targets_holds_one_tree_for_each_network():
     trainer = off_policy.make_trainer("DDPG")
     bias = trainer.loss_module.target_value_network_params["module", "2", "bias"]
     assert [each.data_ptr() for each in _host.last_targets(trainer.updater)] == [bias.data_ptr()]
+
+
+def test_a_buffer_calls_its_sampler_s_set_sample_names_and_empty_and_hands_it_its_rng():
+    calls, generator = [], torch.Generator()
+
+    class Noting(_host.PassSampler):
+        def clear(self):
+            calls.append("clear")
+
+        def finish(self, sample):
+            calls.append("finish")
+            return sample
+
+    buffer = tiny.make_buffer(4, batch_size=3, generator=generator)
+    _host.swap_sampler(buffer, Noting())
+    buffer.extend(tiny.random_rollout(4))
+    buffer.append_transform(lambda sample: calls.append("transform") or sample).sample()
+    assert (buffer.sampler._remaining_batches, buffer.sampler._ran_out) == (1, False)
+    buffer.empty()
+    assert calls == ["finish", "transform", "clear"] and buffer.sampler._rng is generator
+
+
+def test_storage_attached_entities_and_writer_write_count_and_cursor():
+    buffer = tiny.make_buffer(4)
+    for _ in range(2):
+        buffer.extend(tiny.random_rollout(3))
+    assert _host.write_position(buffer.storage) == (6, 2)
+
+
+def test_a_loss_reads_value_estimator_from_its_dict():
+    loss = tiny.ppo_loss()
+    loss.make_value_estimator()
+    _host.give_estimator(loss, print)
+    assert loss.value_estimator is print

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
 from torchrl.data import TensorStorage
 from torchrl.trainers import BatchSubSampler, Trainer
 from torchrl.trainers.algorithms import OnPolicyTrainer
@@ -107,3 +108,35 @@ class PieceDrawer:
     def check_pass(self, rows: int) -> None:
         if self._batch_size is not None:
             self.passes.check(rows, self._batch_size, capped=False)
+
+
+class ScalarMetrics:
+    """Reduces a loss's per-row metrics, such as ``KLPENPPOLoss``'s ``"kl"``, to their means.
+
+    The trainer averages them over an epoch's minibatches, and crashes if those differ in size.
+    """
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._loss = loss
+        self._handle: Any = None
+
+    def attach(self) -> None:
+        self._handle = self._handle or self._loss.register_forward_hook(_reduce_metrics)
+
+    def detach(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+        self._handle = None
+
+
+def _reduce_metrics(loss: nn.Module, inputs: Any, outputs: Any) -> None:
+    if isinstance(outputs, TensorDictBase) and not outputs.batch_dims:
+        for key, entry in list(outputs.items()):
+            if entry.ndim and not entry.requires_grad and not key.startswith("loss"):
+                nested = isinstance(entry, TensorDictBase)
+                mean = entry.apply(_mean, batch_size=[]) if nested else _mean(entry)
+                outputs.set(key, mean)
+
+
+def _mean(entry: Tensor) -> Tensor:
+    return entry.float().mean()

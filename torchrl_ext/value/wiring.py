@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
@@ -17,7 +18,7 @@ from torchrl_ext.replay import find_replay
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
 from torchrl_ext.value.advice import warn
 from torchrl_ext.value.in_loss import InLossStage
-from torchrl_ext.value.minibatches import PieceDrawer, find_drawer, in_loss_sampler
+from torchrl_ext.value.minibatches import PieceDrawer, ScalarMetrics, find_drawer, in_loss_sampler
 from torchrl_ext.value.stage import AdvantageStage, MinibatchCheck, key_name
 from torchrl_ext.value.store import RolloutStore, WholePasses
 
@@ -83,8 +84,7 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
     if not any(source.writes(loss_key(loss, "advantage")) for source, _ in in_loss):
         trainer.register_op("process_optim_batch", check)
     if pieces:
-        _host.insert_op(trainer, "post_optim", 0, check.release)
-        trainer.register_op("shutdown", check.release)
+        _allow_any_size(trainer, check)
 
 
 def _stage(source: Source, request: Request, loss: Any, check: MinibatchCheck, flat: bool) -> Stage:
@@ -141,6 +141,15 @@ def _place_drawer(trainer: Trainer, drawer: PieceDrawer) -> None:
         _host.replace_op(trainer, drawer.replaces, drawer)
         trainer.register_op("pre_epoch", drawer.new_epoch)
         _lift_step_limit(trainer, drawer.passes)
+
+
+def _allow_any_size(trainer: Trainer, check: MinibatchCheck) -> None:
+    _host.insert_op(trainer, "post_optim", 0, check.release)
+    trainer.register_op("shutdown", check.release)
+    if isinstance(trainer.loss_module, nn.Module):
+        metrics = ScalarMetrics(trainer.loss_module)
+        trainer.register_op("pre_optim_steps", metrics.attach)
+        trainer.register_op("shutdown", metrics.detach)
 
 
 def _lift_step_limit(trainer: Trainer, passes: WholePasses) -> None:
