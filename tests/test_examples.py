@@ -12,7 +12,7 @@ from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchrl.checkpoint import Checkpoint
 
-from tests import off_policy
+from tests import off_policy, tiny
 
 ROOT = Path(__file__).parents[1]
 
@@ -42,7 +42,7 @@ def test_the_default_run_solves_cartpole(ppo, capsys):
 
 @pytest.mark.parametrize(
     ("env", "mode"),
-    [("Pendulum-v1", "rollout"), ("FrozenLake-v1", "epoch"), ("Blackjack-v1", "epoch")],
+    [("Pendulum-v1", "rollout"), ("FrozenLake-v1", "epoch"), ("Blackjack-v1", "in-loss")],
 )
 def test_a_short_run_shows_logs_and_draws_its_returns(env, mode, ppo, capsys, tmp_path):
     ppo("--env", env, "--advantages", mode, "--total-frames", "2000")
@@ -62,6 +62,27 @@ def test_a_seed_repeats_its_run(ppo, capsys):
         ppo("--seed", seed, "--total-frames", "1")
         returns.append(evaluation(capsys))
     assert returns[0] == returns[1] != returns[2]
+
+
+def test_memory_beats_a_feed_forward_policy(example, capsys):
+    returns = []
+    for flags in ([], ["--feed-forward"]):
+        example("recurrent_ppo", "--total-frames", "40000", *flags)
+        returns.append(evaluation(capsys))
+    assert returns[0] > 2 * returns[1]
+
+
+@pytest.mark.parametrize("mode", ["rollout", "in-loss"])
+def test_the_recurrent_example_s_other_modes(mode, example, tmp_path):
+    example("recurrent_ppo", "--advantages", mode, "--total-frames", "1")
+    assert imread(tmp_path / f"GRU_{mode}_0/learning_curve.png").std() > 0
+
+
+@pytest.mark.parametrize("mode", ["rollout", "epoch", "in-loss"])
+def test_the_agents_learn_to_meet(mode, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["multi_agent_ppo.py", "--advantages", mode])
+    runpy.run_path(str(ROOT / "examples/multi_agent_ppo.py"), run_name="__main__")
+    assert evaluation(capsys) > -6  # agents that stand still get about -25
 
 
 def test_dqn_learns_in_a_fifth_of_its_run(example, capsys):
@@ -132,6 +153,7 @@ BAD_OFF_POLICY = [
 ]
 BAD = {
     "ppo": [("--advantages", "never")],
+    "recurrent_ppo": [("--advantages", "never")],
     "dqn": [
         *BAD_OFF_POLICY,
         ("--env", "Pendulum-v1"),
@@ -165,6 +187,15 @@ def test_the_throttle_s_snippet_trains(page):
     trainer = off_policy.make_trainer(frames=1020, rollout=60)
     exec(snippet, {"trainer": trainer})
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+
+
+def test_the_sampler_s_snippet_makes_one_pass():
+    [snippet], names = (
+        snippets("docs/trajectory-sampler.md"),
+        {"rollout": tiny.random_rollout(8, 128)},
+    )
+    exec(snippet, names)
+    assert torch.cat(names["minibatches"])["index"].sort().values.tolist() == list(range(1024))
 
 
 def test_the_readme_s_snippet_trains():

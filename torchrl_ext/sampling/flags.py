@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from torchrl_ext.sampling.pieces import Clues
 from torchrl_ext.value.signals import MASK, TRAJ_IDS
 
 DONE = ("next", "done")
+_FLAGS = {"done", "terminated", "truncated"}
+
+Path = tuple[str, ...]
 
 
 def read_clues(storage: Any, traj_key: NestedKey | None, end_key: NestedKey) -> Clues:
@@ -36,7 +39,7 @@ def read_clues(storage: Any, traj_key: NestedKey | None, end_key: NestedKey) -> 
         if found is None and key not in (None, default):
             raise KeyError(f"the buffer has no {key!r}, the sampler's {name}. Store it.")
     if ends is None:
-        groups = [per_row(_done(group)) for group in _flag_groups(data.get("next", None))]
+        groups = [per_row(_done(group)) for _, group in _flag_groups(data)]
         if not groups and ids is None and starts is None:
             raise KeyError(
                 f"nothing in the buffer says where trajectories end. Store {TRAJ_IDS} or {DONE}, "
@@ -84,17 +87,17 @@ def _with_jumps(data: TensorDictBase, ends: np.ndarray, real: np.ndarray | None)
     return ends | jumps
 
 
-def _groups(data: TensorDictBase | None, skip: str = "") -> Iterator[TensorDictBase]:
+def _groups(data: Any, path: Path) -> Iterator[tuple[Path, TensorDictBase]]:
     if isinstance(data, TensorDictBase):
-        yield data
+        yield path, data
         for key, entry in data.items():
-            if not isinstance(entry, Tensor) and key != skip:
-                yield from _groups(entry)
+            if type(entry) is not Tensor:
+                yield from _groups(entry, (*path, key))
 
 
-def _flag_groups(after: TensorDictBase | None) -> list[TensorDictBase]:
-    names = {"done", "terminated", "truncated"}
-    return [group for group in _groups(after) if not names.isdisjoint(group.keys())]
+def _flag_groups(data: TensorDictBase) -> list[tuple[Path, TensorDictBase]]:
+    groups = _groups(data.get("next", None), ("next",))
+    return [(path, group) for path, group in groups if not _FLAGS.isdisjoint(group.keys())]
 
 
 def _done(group: TensorDictBase) -> Tensor:
@@ -105,30 +108,42 @@ def _done(group: TensorDictBase) -> Tensor:
     return flags[0].logical_or(flags[-1])
 
 
-def mark_pieces(sample: TensorDictBase, firsts: Tensor, lasts: Tensor, end_key: NestedKey) -> None:
-    """Set the flags of a flat sample that shares no memory with the storage."""
-    for group in _groups(sample, skip="next"):
-        _fill(group.get("is_init", None), firsts)
-    groups = _flag_groups(sample.get("next", None))
+class Marks(NamedTuple):
+    """The keys of a sample's flags. Looking for them in every minibatch would show in its cost."""
+
+    firsts: list[NestedKey]
+    lasts: list[NestedKey]
+    complete: bool
+    """Whether the storage has all of them."""
+
+
+def find_marks(sample: TensorDictBase, end_key: NestedKey) -> Marks:
+    """List the flags to set in ``sample``, and add those that it lacks."""
+    groups = _flag_groups(sample)
+    complete = bool(groups) and all(set(group.keys()) >= _FLAGS for _, group in groups)
     if not groups:
         own = sample.get(end_key, None)
-        done = lasts.new_zeros(len(sample), 1, dtype=torch.bool) if own is None else own.clone()
-        groups = [sample.set(DONE, done).get("next")]
-    for group in groups:
-        done, truncated = group.get("done", None), group.get("truncated", None)
-        if done is None:
-            group.set("done", done := _done(group))
-        if truncated is None:
-            group.set("truncated", truncated := torch.zeros_like(done))
+        done = torch.zeros(len(sample), 1, dtype=torch.bool) if own is None else own.clone()
+        groups = [(("next",), sample.set(DONE, done).get("next"))]
+    for _, group in [] if complete else groups:
+        done = group.setdefault("done", _done(group))
+        truncated = group.setdefault("truncated", torch.zeros_like(done))
         # Without this entry TorchRL takes every done step for terminated, and would not bootstrap.
-        if group.get("terminated", None) is None:
-            group.set("terminated", done.bool() & ~truncated.bool())
-        _fill(done, lasts)
-        _fill(truncated, lasts)
-    if end_key != DONE:
-        _fill(sample.get(end_key), lasts)
+        group.setdefault("terminated", done.bool() & ~truncated.bool())
+    firsts = [
+        (*path, "is_init")
+        for path, group in _groups(sample, ())
+        if path[:1] != ("next",) and group.get("is_init", None) is not None
+    ]
+    lasts: list[NestedKey] = [(*path, name) for path, _ in groups for name in ("done", "truncated")]
+    return Marks(firsts, lasts if end_key == DONE else [*lasts, end_key], complete)
 
 
-def _fill(flag: Tensor | None, rows: Tensor) -> None:
-    if flag is not None:
-        flag.index_fill_(0, rows if flag.is_cpu else rows.to(flag.device), True)
+def set_flags(sample: TensorDictBase, keys: list[NestedKey], rows: np.ndarray) -> None:
+    """Work in place, so the sample must share no memory with the storage."""
+    for key in keys:
+        flag = sample.get(key)
+        if flag.is_cpu and flag.dtype is torch.bool:
+            flag.numpy()[rows] = True
+        else:
+            flag[torch.from_numpy(rows)] = True

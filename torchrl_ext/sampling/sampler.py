@@ -15,7 +15,7 @@ from torchrl.data import Storage, TensorStorage
 from torchrl_ext import _host
 from torchrl_ext.arguments import whole_number
 from torchrl_ext.hook import check_format
-from torchrl_ext.sampling.flags import DONE, mark_pieces, read_clues
+from torchrl_ext.sampling.flags import DONE, Marks, find_marks, read_clues, set_flags
 from torchrl_ext.sampling.pieces import Pieces, reordered, sliced, trajectories
 from torchrl_ext.value.signals import TRAJ_IDS
 
@@ -55,6 +55,7 @@ class TrajectorySampler(_host.PassSampler):
     _next: int
     """The first piece of the pass that is not yet drawn."""
     _longest: int
+    _marks: Marks | None
     _stamp: list[int]
     """The storage's length and write count when the pass was planned."""
     _seams: list[int]
@@ -120,14 +121,18 @@ class TrajectorySampler(_host.PassSampler):
     def finish(self, sample: Any) -> Any:
         """Mark the pieces in what was read for the latest draw, before the buffer's transforms."""
         lasts, firsts, fresh = self._drawn.pop(threading.get_ident())
-        if not isinstance(sample, TensorDictBase) or sample.batch_size != (lasts[-1] + 1,):
+        if not isinstance(sample, TensorDictBase) or sample.batch_size != (lasts.item(-1) + 1,):
             raise ValueError(
                 "the buffer changed the rows that TrajectorySampler chose, so their ends cannot be "
                 "marked. Build it without a sample_unit, and with a collate_fn that only stacks."
             )
         if not fresh or type(sample) is not TensorDict:
             sample = sample.to_tensordict()
-        mark_pieces(sample, torch.from_numpy(firsts), torch.from_numpy(lasts), self._end_key)
+        marks = self._marks
+        if marks is None or not marks.complete:
+            marks = self._marks = find_marks(sample, self._end_key)
+        set_flags(sample, marks.firsts, firsts)
+        set_flags(sample, marks.lasts, lasts)
         return sample
 
     def add(self, index: Any) -> None:
@@ -202,6 +207,8 @@ class TrajectorySampler(_host.PassSampler):
         return f"{type(self).__name__}(slice_len={self._slice_len})"
 
     def _begin(self, pieces: Pieces | None, stamp: list[int]) -> None:
+        if pieces is None or stamp != self._stamp:  # a write may have added entries
+            self._marks = None
         self._pass, self._stamp, self._next = pieces, stamp, 0
         self._longest = 0 if pieces is None else int(pieces.lengths.max())
 
