@@ -111,7 +111,8 @@ def test_where_the_stock_trainer_is_right_the_weights_are_the_same(kind):
 def test_the_trainer_s_own_step_counts_are_overridden_and_then_restored(steps):
     trainer = make_trainer("TD3", optim_steps_per_batch=steps, num_epochs=3)
     run = Run(add(trainer, Throttle(train_freq=4)))
-    assert (run.updates, trainer.optim_steps_per_batch, trainer.num_epochs) == (6, steps, 3)
+    assert run.updates_after_rollout == [1, 3, 4, 6]
+    assert (trainer.optim_steps_per_batch, trainer.num_epochs) == (steps, 3)
     run.check_stored(24)
 
 

@@ -183,13 +183,16 @@ def test_a_renamed_done_flag_is_marked_too():
 
 
 @pytest.mark.parametrize("build", [setups.plain_with_buffer, setups.plain])
-def test_a_rollout_without_ids_keeps_its_environments_apart(build):
+@pytest.mark.parametrize("ids", ["none", "each environment's own"])
+def test_environments_stay_apart_whatever_the_ids(build, ids):
     trainer = build()
 
-    def drop_ids(batch):  # once the test has its copy
-        batch.exclude("collector", inplace=True)
+    def spoil_ids(batch):  # once the test has its copy
+        batch["collector", "traj_ids"] = (batch["age"] == 0).squeeze(-1).cumsum(1)
+        if ids == "none":
+            batch.exclude("collector", inplace=True)
 
-    trainer.register_op("pre_epoch_log", drop_ids)
+    trainer.register_op("pre_epoch_log", spoil_ids)
     InLossValueHook(slice_len=3).register(trainer)
     check(trainer, 3)
 
@@ -218,6 +221,23 @@ def test_other_buffers(options, slice_len):
     trainer = tiny.ppo_trainer(loss, gae=gae_for(loss), replay_buffer=make_buffer(**options()))
     InLossValueHook().register(trainer)
     check(trainer, slice_len)
+
+
+def test_the_epoch_hook_keeps_environments_without_ids_apart_too():
+    trainer = tiny.from_env_trainer(sub_traj_len=5, minibatch_size=15)
+    trainer.register_op("batch_process", lambda batch: batch.exclude("collector"))
+    EpochValueHook().register(trainer)
+    for batch in watch.train(trainer)[0].minibatches:
+        goes_on = ~batch["next", "done"].flatten()[:-1]
+        assert (batch[watch.ROW].diff()[goes_on] == tiny.ENVS).all()
+
+
+def test_time_as_the_rollout_s_first_dimension():
+    loss = ppo_loss()
+    trainer = tiny.ppo_trainer(loss, gae=gae_for(loss, time_dim=0))
+    trainer.register_op("batch_process", lambda b: b.transpose(0, 1).contiguous().rename(None))
+    InLossValueHook(slice_len=3).register(trainer)
+    check(trainer, 3)
 
 
 def test_padding():

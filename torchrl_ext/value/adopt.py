@@ -38,6 +38,10 @@ class Source:
     def critic(self) -> Any:
         return getattr(self.estimator, "value_network", None)
 
+    @property
+    def time_dim(self) -> int | None:
+        return getattr(self.estimator, "time_dim", None)
+
     def writes(self, key: NestedKey | None) -> bool:
         return key in (self.keys.advantage, self.keys.value_target) or key in self.aliases
 

@@ -46,7 +46,7 @@ class InLossStage:
         if self._epoch == 1:
             clips = getattr(self._loss, "clip_value", None) is not None
             self._anchor = first_values(source.estimator, source.keys, batch, needed=clips)
-        batch = with_ids(batch, getattr(source.estimator, "time_dim", None)).copy()
+        batch = with_ids(batch, source.time_dim).copy()
         return batch if self._anchor is None else batch.set(source.keys.value, self._anchor.clone())
 
     def minibatch(self, batch: TensorDictBase) -> TensorDictBase:
@@ -74,7 +74,7 @@ class InLossStage:
     def _write(self, batch: TensorDictBase) -> TensorDictBase:
         source, keys = self.source, self.source.keys
         estimator = source.estimator
-        if batch.batch_dims == 1 and getattr(estimator, "time_dim", None) is not None:
+        if batch.batch_dims == 1 and source.time_dim is not None:
             estimator = _host.twin(estimator, time_dim=None)
         anchored = self._anchor is not None and keys.value in batch
         data = batch.exclude(keys.value) if anchored else batch

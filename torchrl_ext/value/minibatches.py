@@ -45,7 +45,7 @@ def in_loss_sampler(hooks: list[tuple[Source, int | None]]) -> TrajectorySampler
 
 
 def find_drawer(
-    trainer: Trainer, wanted: TrajectorySampler | None, buffered: bool
+    trainer: Trainer, wanted: TrajectorySampler | None, buffered: bool, time_dim: int | None
 ) -> PieceDrawer | None:
     """Return what draws pieces for a trainer whose buffer does not, if anything should."""
     ops = _host.ops(trainer, "process_optim_batch")
@@ -54,9 +54,9 @@ def find_drawer(
         stock, sampler = windows[0].function, wanted or TrajectorySampler()
         if sampler.slice_len is None and stock.sub_traj_len > 0:
             sampler = TrajectorySampler(stock.sub_traj_len, end_key=sampler.end_key)
-        drawer = PieceDrawer(trainer, sampler, windows[0])
+        drawer = PieceDrawer(trainer, sampler, windows[0], time_dim)
     elif wanted is not None and wanted.slice_len is not None:
-        drawer = PieceDrawer(trainer, wanted, None)
+        drawer = PieceDrawer(trainer, wanted, None, time_dim)
     else:
         return None
     dims = getattr(trainer.loss_module, "normalize_advantage_exclude_dims", ())
@@ -86,10 +86,15 @@ class PieceDrawer:
     """
 
     def __init__(
-        self, trainer: Trainer, sampler: TrajectorySampler, replaces: _host.Op | None
+        self,
+        trainer: Trainer,
+        sampler: TrajectorySampler,
+        replaces: _host.Op | None,
+        time_dim: int | None,
     ) -> None:
         self._sampler, self.replaces, self.passes = sampler, replaces, WholePasses(trainer)
         self._batch_size = None if replaces is None else replaces.function.batch_size
+        self._time_dim = time_dim
         self._storage: Any = None
 
     def new_epoch(self, batch: TensorDictBase) -> TensorDictBase:
@@ -98,7 +103,7 @@ class PieceDrawer:
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         if self._storage is None or self.replaces is None:
-            self._storage = TensorStorage(flat_rows(with_ids(batch)))
+            self._storage = TensorStorage(flat_rows(with_ids(batch, self._time_dim)))
             self._sampler.restart()
         elif self._sampler.ran_out:
             raise StopIteration

@@ -100,14 +100,21 @@ def flat_rows(data: TensorDictBase) -> TensorDictBase:
     return data if data.batch_dims == 1 else data.reshape(-1)
 
 
-def with_ids(data: TensorDictBase, time_dim: int | None = None) -> TensorDictBase:
-    """Number the environments of a rollout without ids, so that they stay apart when it is flat."""
-    if data.get(TRAJ_IDS, None) is not None:
-        return data
-    shape = list(data.batch_size)
-    shape[find_time_dim(data, time_dim)] = 1
-    ids = torch.arange(math.prod(shape), device=data.device).view(shape)
-    return data.copy().set(TRAJ_IDS, ids.expand(data.batch_size).contiguous())
+def with_ids(data: TensorDictBase, time_dim: int | None) -> TensorDictBase:
+    """Give a rollout ids that no two environments share, so that they stay apart when it is flat.
+
+    Ids that are so already stay as they are.
+    """
+    ids, shape = data.get(TRAJ_IDS, None), list(data.batch_size)
+    shape[0 if len(shape) == 1 else find_time_dim(data, time_dim)] = 1
+    count = math.prod(shape)
+    envs = torch.arange(count).view(shape).expand(data.batch_size)
+    if ids is None:
+        return data.copy().set(TRAJ_IDS, envs.contiguous())
+    ranks = _per_row(ids, data).unique(return_inverse=True)[1]
+    own, real = ranks * count + envs.to(ids.device), real_rows(data)
+    before, after = (len((x if real is None else x[real]).unique()) for x in (ranks, own))
+    return data if before == after else data.copy().set(TRAJ_IDS, own)
 
 
 def _per_row(entry: Tensor, data: TensorDictBase) -> Tensor:

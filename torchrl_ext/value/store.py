@@ -39,10 +39,8 @@ class WholePasses:
     def lift(self) -> None:
         """Pieces seldom fill a minibatch, so their pass takes as many steps as it takes."""
         if self._trainer.optim_steps_per_batch is not None:
-            self._lifted, self._trainer.optim_steps_per_batch = (
-                self._trainer.optim_steps_per_batch,
-                None,
-            )
+            self._lifted = self._trainer.optim_steps_per_batch
+            self._trainer.optim_steps_per_batch = None
 
     def restore(self) -> None:
         if self._lifted is not None:
@@ -58,10 +56,14 @@ class RolloutStore:
     """
 
     def __init__(
-        self, trainer: Trainer, replay: StockReplay, wanted: TrajectorySampler | None
+        self,
+        trainer: Trainer,
+        replay: StockReplay,
+        wanted: TrajectorySampler | None,
+        time_dim: int | None,
     ) -> None:
         self.extend_ops, self.sample_op = replay.extend_ops, replay.sample_op
-        self.passes, self._replay = WholePasses(trainer), replay
+        self.passes, self._replay, self._time_dim = WholePasses(trainer), replay, time_dim
         self._stock, self._buffer = replay.hook, replay.buffer
         self.flat: bool = self._stock.flatten_tensordicts
         self.rewrite_each_epoch = True
@@ -115,7 +117,7 @@ class RolloutStore:
 
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
         if self.flat:
-            batch = flat_rows(with_ids(batch) if self.draws_pieces else batch)
+            batch = flat_rows(with_ids(batch, self._time_dim) if self.draws_pieces else batch)
         elif self._stock.max_dims is not None:
             sizes = zip(self._stock.max_dims, batch.batch_size, strict=False)
             batch = pad(batch, [n for to, size in sizes for n in (0, 0 if to == -1 else to - size)])
@@ -135,12 +137,9 @@ class RolloutStore:
                     )
             return own
         env = getattr(trainer.collector, "env", None)
-        single_steps = (
-            self.flat
-            or self._buffer.storage.ndim > 1
-            or (env is not None and not env.batch_size and not trainer.collector.split_trajs)
-        )
-        return wanted if single_steps else own
+        splits = getattr(trainer.collector, "split_trajs", False)
+        already_flat = env is not None and not env.batch_size and not splits
+        return wanted if self.flat or already_flat or self._buffer.storage.ndim > 1 else own
 
     def _check_buffer(self) -> None:
         sampler = self._sampler

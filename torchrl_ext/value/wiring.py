@@ -56,13 +56,11 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
         (source, request.slice_len) for source, request in pairs if request.per == "minibatch"
     ]
     wanted = in_loss_sampler(in_loss) if in_loss else None
-    store = None if replay is None else RolloutStore(trainer, replay, wanted)
-    drawer = (
-        None
-        if store is not None and store.draws_pieces
-        else find_drawer(trainer, wanted, buffered=store is not None)
-    )
-    pieces = drawer is not None or (store is not None and store.draws_pieces)
+    time_dim = pairs[0][0].time_dim
+    store = None if replay is None else RolloutStore(trainer, replay, wanted, time_dim)
+    pieces = store is not None and store.draws_pieces
+    drawer = None if pieces else find_drawer(trainer, wanted, store is not None, time_dim)
+    pieces = pieces or drawer is not None
     flat = pieces or (store is not None and store.flat)
     written = [key for each in sources for key in (each.keys.advantage, *each.aliases)]
     check = MinibatchCheck(loss, written, any_size=pieces)
