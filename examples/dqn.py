@@ -50,7 +50,11 @@ def parse_args() -> argparse.Namespace:
     add("--train-freq", type=int, help="transitions between groups of updates; None means 256")
     add("--gradient-steps", type=int, help="updates in a group; 1 with --train-freq, else 128")
     add("--learning-starts", type=int, default=1_000, help="transitions of random warm-up")
-    add("--target-sync-every", type=int, default=10, help="the target network's interval")
+    add(
+        "--target-sync-every",
+        type=int,
+        help="None means 10, or with --train-freq 128 updates' worth",
+    )
     units = ["transitions", "updates"]
     add("--target-sync-unit", choices=units, default=units[0], help="of --target-sync-every")
     add("--num-envs", type=int, default=1, help="environments that step together")
@@ -61,13 +65,17 @@ def parse_args() -> argparse.Namespace:
     add("--log-dir", type=Path, default="runs", help="gets a folder with logs and the curve")
     args = parser.parse_args()
 
-    if args.gradient_steps is None:
-        args.gradient_steps = 128 if args.train_freq is None else 1
-    if args.train_freq is None:
-        args.train_freq = 256
     for name in ("train_freq", "gradient_steps", "target_sync_every", "num_envs", "total_frames"):
-        if vars(args)[name] < 1:
+        if vars(args)[name] is not None and vars(args)[name] < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1, got {vars(args)[name]}")
+    # RL Zoo's syncs all fall between its groups of 128 updates, so the target holds still for that
+    # many. With small groups, a sync every 10 transitions would hardly hold it at all.
+    zoo = args.train_freq is None
+    args.train_freq = args.train_freq or 256
+    args.gradient_steps = args.gradient_steps or (128 if zoo else 1)
+    transitions = 10 if zoo else math.ceil(128 * args.train_freq / args.gradient_steps)
+    default = transitions if args.target_sync_unit == "transitions" else 128
+    args.target_sync_every = args.target_sync_every or default
     if args.learning_starts < 0:
         parser.error(f"--learning-starts must be at least 0, got {args.learning_starts}")
     if not 0 <= args.seed < 2**32:

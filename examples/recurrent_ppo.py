@@ -88,7 +88,7 @@ def make_env() -> EnvBase:
 def make_networks(args: argparse.Namespace) -> tuple[TensorDictSequential, TensorDictSequential]:
     # The actor and the critic share the GRU, so the state that the rollout stores serves both.
     if args.feed_forward:
-        trunk = MLP(2, HIDDEN_SIZE, [HIDDEN_SIZE], activate_last_layer=True)
+        trunk = MLP(2, HIDDEN_SIZE, num_cells=[HIDDEN_SIZE], activate_last_layer=True)
         trunk = TensorDictModule(trunk, ["observation"], ["features"])
     else:
         trunk = GRUModule(2, HIDDEN_SIZE, in_key="observation", out_key="features")

@@ -106,6 +106,7 @@ def test_a_short_off_policy_run(name, env, envs, rollout, example, capsys, tmp_p
     assert "600 transitions, 25 updates" in output.out
     assert "mean_return" in output.err and "600/600" in output.err
     assert f"rollouts of {rollout} " in output.out
+    assert name == "sac" or "512 transitions, which is every 128 updates" in output.out
     folder = tmp_path / f"{env}_{name}_0"
     assert imread(folder / "learning_curve.png").std() > 0
     tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]

@@ -152,6 +152,15 @@ class TestACheckpointFromBeforeTheHooks:
         assert run.updates_after_rollout == [3, 6, 9, 12]
 
 
+def test_an_older_checkpoint_that_is_loaded_after_registering(tmp_path):
+    make_trainer(frames=12, checkpoint=Checkpoint(), save_trainer_file=tmp_path / "saved").train()
+    trainer = add(make_trainer(), Throttle(train_freq=4))
+    with pytest.raises(CheckpointError, match=r"missing.*throttle"):
+        trainer.load_from_file(tmp_path / "saved")
+    trainer.load_from_file(tmp_path / "saved", strict="warn")
+    assert Run(trainer).updates_after_rollout == [1, 3]
+
+
 def test_a_lost_buffer_is_reported(tmp_path):
     make_trainer(frames=12, save_trainer_file=tmp_path / "saved").train()
     second = make_trainer().load_from_file(tmp_path / "saved")

@@ -248,6 +248,11 @@ class TestMultiStepReturns:
         close(rows["next", "reward"][:-3], self.two_step_rewards(rows, 3, 12))
         assert (len(rows), run.updates) == (24, 3)
 
+    def test_rollouts_that_are_too_short_for_them_are_reported(self):
+        trainer = make_trainer(rollout=3, collector={"postproc": MultiStep(0.5, 2)})
+        with pytest.warns(UserWarning, match="n_steps=2.* is 1 step"):
+            assert Run(add(trainer, Throttle(train_freq=4))).updates == 6
+
     @pytest.mark.parametrize(("envs", "ndim"), [(0, 1), (3, 2)])
     def test_from_the_buffer_which_holds_the_latest_rows_back(self, envs, ndim):
         count = envs or 1

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.data import (
     ConsumingSampler,
+    MultiStep,
     RateLimitedReplayBuffer,
     ReplayBuffer,
     TensorDictReplayBuffer,
@@ -44,6 +45,8 @@ class TransitionStore:
         self._owned = getattr(trainer.collector, "replay_buffer", None)
         self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
         self._workers = getattr(trainer.collector, "num_workers", 1)
+        postproc = getattr(trainer.collector, "postproc", None)
+        self._n_steps = postproc.n_steps if isinstance(postproc, MultiStep) else 0
         self._collected_mask: Any = None
         self._on_cpu: bool | None = None
         self._check()
@@ -131,6 +134,14 @@ class TransitionStore:
                 "next, since their rows are stored end to end. Build the storage with ndim=2, or "
                 "give the collector postproc=MultiStep(...) instead."
             )
+        if self._n_steps and batch.batch_size[-1] < self._n_steps:
+            warnings.warn(
+                f"MultiStep(n_steps={self._n_steps}) cannot look past the end of a rollout, which "
+                f"is {batch.batch_size[-1]} step(s) long, so no return has that many. Use longer "
+                "rollouts, or a MultiStepTransform on the buffer.",
+                stacklevel=1,
+            )
+        self._n_steps = 0  # checked once
         rows, storage = self._rows(batch), self._buffer.storage
         count = rows.batch_size[: storage.ndim].numel()
         if count > storage.max_size:
