@@ -153,10 +153,11 @@ def test_a_leftover_advantage_is_cleared(stage):
 
 
 @pytest.mark.parametrize("hidden", [False, True])
-def test_value_clipping_stays_anchored_to_the_rollout_s_first_values(hidden):
+@pytest.mark.parametrize("options", [{}, {"replay_buffer": None, "optim_steps_per_batch": 3}])
+def test_value_clipping_stays_anchored_to_the_rollout_s_first_values(hidden, options):
     loss, fractions = ppo_loss(clip_value=0.01), []
     loss.register_forward_hook(lambda _, __, out: fractions.append(out["value_clip_fraction"]))
-    trainer = tiny.ppo_trainer(loss)
+    trainer = tiny.ppo_trainer(loss, **options)
     InLossValueHook((lambda batch: gae_for(loss)(batch)) if hidden else None).register(trainer)
     for epoch, _, batch in train(trainer)[1]:
         first = epoch.ordered(oracles.values(epoch.first.critic, epoch.rollout)[0])
@@ -223,8 +224,15 @@ def test_other_buffers(options, slice_len):
     check(trainer, slice_len)
 
 
-def test_the_epoch_hook_keeps_environments_without_ids_apart_too():
-    trainer = tiny.from_env_trainer(sub_traj_len=5, minibatch_size=15)
+@pytest.mark.parametrize("buffer", [False, True])
+def test_the_epoch_hook_keeps_environments_without_ids_apart_too(buffer):
+    if buffer:
+        trainer = tiny.ppo_trainer(replay_buffer=make_buffer(sampler=TrajectorySampler()))
+    else:
+        trainer = tiny.from_env_trainer(sub_traj_len=5, minibatch_size=15)
+    # Nor do the observations show where an environment ends.
+    trainer.register_op("batch_process", lambda batch: batch["observation"].zero_())
+    trainer.register_op("batch_process", lambda batch: batch["next", "observation"].zero_())
     trainer.register_op("batch_process", lambda batch: batch.exclude("collector"))
     EpochValueHook().register(trainer)
     for batch in watch.train(trainer)[0].minibatches:
