@@ -180,7 +180,7 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
     axes = figure.subplots()
     axes.plot(curve.frames, curve.returns, label="training episodes")
     axes.axhline(evaluation, color="black", linestyle="--", label="best network, on fresh episodes")
-    title = f"DQN on {args.env}, {args.gradient_steps} updates per {args.train_freq} transitions"
+    title = f"DQN on {args.env}, updates per transition: {args.gradient_steps}/{args.train_freq}"
     axes.set(title=title, xlabel="transitions", ylabel="mean return")
     axes.legend()
     path = args.run_dir / "learning_curve.png"

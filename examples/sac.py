@@ -128,7 +128,7 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
     axes = figure.subplots()
     axes.plot(curve.frames, curve.returns, label="training episodes")
     axes.axhline(evaluation, color="black", linestyle="--", label="final evaluation")
-    title = f"SAC on {args.env}, {args.gradient_steps} updates per {args.train_freq} transitions"
+    title = f"SAC on {args.env}, updates per transition: {args.gradient_steps}/{args.train_freq}"
     axes.set(title=title, xlabel="transitions", ylabel="mean return")
     axes.legend()
     path = args.run_dir / "learning_curve.png"

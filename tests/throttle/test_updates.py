@@ -131,6 +131,15 @@ def test_updates_wait_for_a_buffer_that_can_be_sampled_and_syncs_wait_for_them()
     run.check(timeline(12, (2, 1), 0, 3, "transitions"))
 
 
+def test_a_buffer_that_is_emptied_is_not_sampled():
+    trainer = make_trainer()
+    trainer.register_op(
+        "pre_steps_log",
+        lambda _: trainer.buffer.empty() if trainer.collected_frames == 12 else None,
+    )
+    assert Run(add(trainer, Throttle(train_freq=3))).updates_after_rollout == [2, 2, 6, 8]
+
+
 def test_updates_that_could_never_be_made_are_reported():
     buffer = make_buffer(sampler=SamplerWithoutReplacement(drop_last=True), batch_size=50)
     with pytest.warns(UserWarning, match="ended with 6 updates due"):

@@ -138,6 +138,11 @@ class Pacer:
         return self._timeline.settled(self._interval.unit) // self._interval.every
 
     def _sync(self) -> None:
+        if self._interval is None:
+            return
+        every, unit = self._interval
+        if getattr(self._timeline, unit) < (self._syncs + 1) * every:  # the usual case, cheaply
+            return
         for _ in range(self._syncs_due() - self._syncs):
             self.targets.sync()
             self._syncs += 1

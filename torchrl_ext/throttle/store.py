@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from functools import partial
 from typing import Any
@@ -34,13 +35,13 @@ class TransitionStore:
 
     def __init__(self, trainer: Trainer, replay: StockReplay) -> None:
         self._trainer, self._replay, self._buffer = trainer, replay, replay.buffer
-        self._flat = replay.hook.flatten_tensordicts and self._buffer.storage.ndim == 1
+        self._storage, self._enough = replay.buffer.storage, math.inf
+        self._flat = replay.hook.flatten_tensordicts and self._storage.ndim == 1
         self._multi_step = any(
             isinstance(part, MultiStepTransform) for part in self._buffer.transform.modules()
         )
         self._indexes_in_2d = (
-            self._buffer.storage.ndim > 1
-            and type(self._buffer).extend is TensorDictReplayBuffer.extend
+            self._storage.ndim > 1 and type(self._buffer).extend is TensorDictReplayBuffer.extend
         )
         self._owned = getattr(trainer.collector, "replay_buffer", None)
         self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
@@ -92,10 +93,14 @@ class TransitionStore:
         return count
 
     def can_sample(self) -> bool:
-        return self._buffer.can_sample(self._replay.batch_size)
+        size = len(self._storage)
+        # Asking can cost as much as sampling, so a size that was once enough is taken to be so.
+        if size < self._enough and self._buffer.can_sample(self._replay.batch_size):
+            self._enough = size
+        return size >= self._enough
 
     def check_rows_are_transitions(self) -> None:
-        storage = self._buffer.storage
+        storage = self._storage
         if storage.ndim == 1 and (size := storage[0].batch_size.numel()) > 1:
             raise ValueError(
                 f"each row of the replay buffer holds {size} transitions, so samples_per_insert "
@@ -124,7 +129,7 @@ class TransitionStore:
         """Have a collector that owns the buffer store the rows that :meth:`extend` would."""
         batch = batch if postproc is None else postproc(batch)
         # As a lazy stack, a rollout is refused if it has entries that the warm-up's lacked.
-        dense = isinstance(self._buffer.storage, TensorStorage)
+        dense = isinstance(self._storage, TensorStorage)
         return self._checked_rows(batch.contiguous() if dense else batch)
 
     def _checked_rows(self, batch: TensorDictBase) -> TensorDictBase:
@@ -142,7 +147,7 @@ class TransitionStore:
                 stacklevel=1,
             )
         self._n_steps = 0  # checked once
-        rows, storage = self._rows(batch), self._buffer.storage
+        rows, storage = self._rows(batch), self._storage
         count = rows.batch_size[: storage.ndim].numel()
         if count > storage.max_size:
             raise ValueError(
