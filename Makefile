@@ -10,7 +10,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/$(EXAMPLE).py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/python -m ruff check .
@@ -22,6 +22,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/estimator.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/throttle.py
+	$(BIN)/python benchmarks/checks.py
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"

@@ -27,7 +27,7 @@ from torchrl.objectives import DQNLoss, HardUpdate
 from torchrl.record import TensorboardLogger
 from torchrl.trainers.algorithms import DQNTrainer
 
-from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook
+from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook, explain
 
 # With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
 LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE = 2.3e-3, 64, 100_000
@@ -253,11 +253,8 @@ def main() -> None:
         learning_starts=args.learning_starts,
     )
     throttle.register(trainer)
-    sync = TargetSyncHook(every=args.target_sync_every, unit=args.target_sync_unit)
-    sync.register(trainer)
-    rollout = trainer.collector.requested_frames_per_batch
-    print(f"{throttle.schedule} on rollouts of {rollout} transitions,")
-    print(f"with {sync.describe()}")
+    TargetSyncHook(every=args.target_sync_every, unit=args.target_sync_unit).register(trainer)
+    print(explain(trainer))
 
     if args.resume:
         try:

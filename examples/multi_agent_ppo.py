@@ -1,6 +1,7 @@
 """Train PPO on a team of agents that must meet, with a reward for each and one shared done flag."""
 
 import argparse
+import math
 import warnings
 
 import torch
@@ -12,7 +13,14 @@ from torchrl.envs import EnvBase, ExplorationType, StepCounter, set_exploration_
 from torchrl.modules import MLP, IndependentNormal, MultiAgentMLP, ProbabilisticActor
 from torchrl.trainers.algorithms import PPOTrainer
 
-from torchrl_ext import EpochValueHook, InLossValueHook, RolloutValueHook
+from torchrl_ext import (
+    EpochValueHook,
+    InLossValueHook,
+    LogProbCheckHook,
+    RolloutValueHook,
+    TargetKLHook,
+    explain,
+)
 
 HOOKS = {"rollout": RolloutValueHook, "epoch": EpochValueHook, "in-loss": InLossValueHook}
 NUM_ENVS, AGENTS, EPISODE_STEPS, ROLLOUTS = 32, 3, 25, 15
@@ -64,8 +72,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--advantages", choices=list(HOOKS), default="epoch", help="when they are computed")
+    add("--target-kl", type=float, help="a rollout's updates end when the KL exceeds this")
     add("--seed", type=int, default=0, help="for the networks and the environments")
     args = parser.parse_args()
+    if args.target_kl is not None and not 0 < args.target_kl < math.inf:
+        parser.error(f"--target-kl must be a number above 0, got {args.target_kl}")
     warnings.filterwarnings("ignore", "PPOTrainer is an experimental|The '.*' hook stage")
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
     torch.manual_seed(args.seed)
@@ -97,6 +108,10 @@ def main() -> None:
         enable_logging=False,
     )
     HOOKS[args.advantages]().register(trainer)
+    LogProbCheckHook().register(trainer)
+    if args.target_kl is not None:
+        TargetKLHook(args.target_kl).register(trainer)
+    print(explain(trainer))
     trainer.train()
 
     print(f"\nEvaluation return: {evaluate(actor):.1f} (untrained: {untrained:.1f})")

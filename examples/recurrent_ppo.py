@@ -35,7 +35,14 @@ from torchrl.record import TensorboardLogger
 from torchrl.trainers import LRSchedulerHook
 from torchrl.trainers.algorithms import PPOTrainer
 
-from torchrl_ext import EpochValueHook, InLossValueHook, RolloutValueHook
+from torchrl_ext import (
+    EpochValueHook,
+    InLossValueHook,
+    LogProbCheckHook,
+    RolloutValueHook,
+    TargetKLHook,
+    explain,
+)
 
 HOOKS = {"rollout": RolloutValueHook, "epoch": EpochValueHook, "in-loss": InLossValueHook}
 NUM_ENVS = 8
@@ -55,6 +62,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--advantages", choices=list(HOOKS), default="epoch", help="when they are computed")
     add("--feed-forward", action="store_true", help="leave the memory out, to compare")
+    add("--target-kl", type=float, help="a rollout's updates end when the KL exceeds this")
     add("--seed", type=int, default=0, help="for the networks and the environments")
     add("--total-frames", type=int, default=100_000, help="rounded up to whole rollouts")
     add("--device", default="cpu", help="where the networks run")
@@ -63,6 +71,8 @@ def parse_args() -> argparse.Namespace:
 
     if args.total_frames < 1:
         parser.error(f"--total-frames must be at least 1, got {args.total_frames}")
+    if args.target_kl is not None and not 0 < args.target_kl < math.inf:
+        parser.error(f"--target-kl must be a number above 0, got {args.target_kl}")
     if not 0 <= args.seed < 2**32:
         parser.error(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
     try:
@@ -191,6 +201,10 @@ def main() -> None:
 
     # Each hook draws slices with a TrajectorySampler: in time order, and every step once an epoch.
     HOOKS[args.advantages]().register(trainer)
+    LogProbCheckHook().register(trainer)
+    if args.target_kl is not None:
+        TargetKLHook(args.target_kl).register(trainer)
+    print(explain(trainer))
 
     trainer.train()
 

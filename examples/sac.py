@@ -31,7 +31,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from torchrl.record import TensorboardLogger
 from torchrl.trainers.algorithms import SACTrainer
 
-from torchrl_ext import ThrottledOptimizerHook
+from torchrl_ext import ThrottledOptimizerHook, explain
 
 # With the flags' defaults, these are RL Zoo's settings for Pendulum-v1.
 LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE, TAU = 1e-3, 256, 1_000_000, 0.005
@@ -201,9 +201,7 @@ def main() -> None:
         learning_starts=args.learning_starts,
     )
     throttle.register(trainer)
-    rollout = trainer.collector.requested_frames_per_batch
-    print(f"{throttle.schedule} on rollouts of {rollout} transitions,")
-    print("with a soft target step after each update")
+    print(explain(trainer))
 
     trainer.train()
 

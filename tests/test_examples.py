@@ -45,14 +45,16 @@ def test_the_default_run_solves_cartpole(ppo, capsys):
     [("Pendulum-v1", "rollout"), ("FrozenLake-v1", "epoch"), ("Blackjack-v1", "in-loss")],
 )
 def test_a_short_run_shows_logs_and_draws_its_returns(env, mode, ppo, capsys, tmp_path):
-    ppo("--env", env, "--advantages", mode, "--total-frames", "2000")
+    ppo("--env", env, "--advantages", mode, "--total-frames", "2000", "--target-kl", "0.05")
     output = capsys.readouterr()
+    assert re.search("KL exceeds 0.05 .* findings none", " ".join(output.out.split()))
     assert "mean_return" in output.err and "2048/2048" in output.err
     folder = tmp_path / f"{env}_{mode}_0"
     assert str(folder / "learning_curve.png") in output.out
     assert imread(folder / "learning_curve.png").std() > 0
     tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]
     assert {"mean_return", "advantage/explained_variance"} <= set(tags)
+    assert {"log_prob_check/max_error", "target_kl/kl"} <= set(tags)
     assert ("advantage/shift_epoch_2" in tags) == (mode == "epoch")
 
 
@@ -105,8 +107,8 @@ def test_a_short_off_policy_run(name, env, envs, rollout, example, capsys, tmp_p
     output = capsys.readouterr()
     assert "600 transitions, 25 updates" in output.out
     assert "mean_return" in output.err and "600/600" in output.err
-    assert f"rollouts of {rollout} " in output.out
-    assert name == "sac" or "512 transitions, which is every 128 updates" in output.out
+    assert re.search(rf"rollout +{rollout} transitions\n.*findings +none", output.out, re.S)
+    assert name == "sac" or "128 updates, which is every 512 transitions" in output.out
     folder = tmp_path / f"{env}_{name}_0"
     assert imread(folder / "learning_curve.png").std() > 0
     tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]
@@ -119,7 +121,7 @@ def test_dqn_resumes_and_keeps_a_checkpoint_that_a_fresh_run_would_replace(
     flags = "--train-freq 4 --learning-starts 8 --target-sync-every 10000 --total-frames"
     dqn = partial(example, "dqn", *flags.split())
     dqn("20")
-    assert "every 10,000 transitions, which is every 2,500 updates" in capsys.readouterr().out
+    assert "every 2,500 updates, which is every 10,000 transitions" in capsys.readouterr().out
     dqn("40", "--resume")
     output = capsys.readouterr().out
     assert "after 20 transitions" in output and "40 transitions, 8 updates" in output
@@ -152,9 +154,10 @@ BAD_OFF_POLICY = [
     ("--learning-starts", "-1"),
     ("--num-envs", "0"),
 ]
+BAD_PPO = [("--advantages", "never"), ("--target-kl", "0"), ("--target-kl", "nan")]
 BAD = {
-    "ppo": [("--advantages", "never")],
-    "recurrent_ppo": [("--advantages", "never")],
+    "ppo": BAD_PPO,
+    "recurrent_ppo": BAD_PPO,
     "dqn": [
         *BAD_OFF_POLICY,
         ("--env", "Pendulum-v1"),

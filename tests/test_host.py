@@ -1,7 +1,10 @@
 """One test for each private name of TorchRL that ``_host`` relies on, so an upgrade fails here."""
 
+import inspect
+
 import pytest
 import torch
+from torchrl.collectors.distributed import RayCollector
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE, VTrace
@@ -15,7 +18,7 @@ from torchrl_ext import _host
 def test_op_lists_hold_the_wrapped_op_and_its_kwargs(stage, name):
     trainer = tiny.plain_trainer()
     trainer.register_op(stage, print, end="")
-    [(timed, kwargs)] = getattr(trainer, name)
+    timed, kwargs = getattr(trainer, name)[-1]
     assert (timed.__wrapped__, kwargs) == (print, {"end": ""})
 
 
@@ -127,3 +130,7 @@ def test_a_loss_reads_value_estimator_from_its_dict():
     loss.make_value_estimator()
     _host.give_estimator(loss, print)
     assert loss.value_estimator is print
+
+
+def test_distributed_collectors_keep_sync():
+    assert "self._sync = sync" in inspect.getsource(RayCollector.__init__)

@@ -1,5 +1,9 @@
 """Drop-in hooks for TorchRL's ``Trainer``. Only the names listed here are public."""
 
+from torchrl_ext.checks.explain.report import explain
+from torchrl_ext.checks.log_probs import check_log_probs
+from torchrl_ext.checks.ratio_check import LogProbCheckHook
+from torchrl_ext.checks.target_kl import TargetKLHook
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.throttle.hooks import TargetSyncHook, ThrottledOptimizerHook
 from torchrl_ext.throttle.schedule import UpdateSchedule
@@ -10,9 +14,13 @@ __all__ = [
     "EpochValueHook",
     "FastGAE",
     "InLossValueHook",
+    "LogProbCheckHook",
     "RolloutValueHook",
+    "TargetKLHook",
     "TargetSyncHook",
     "ThrottledOptimizerHook",
     "TrajectorySampler",
     "UpdateSchedule",
+    "check_log_probs",
+    "explain",
 ]

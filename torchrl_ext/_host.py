@@ -22,17 +22,24 @@ from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
 STAGES = {
+    "setup": "_setup_ops",
     "batch_process": "_batch_process_ops",
     "pre_steps_log": "_pre_steps_log_ops",
     "pre_optim_steps": "_pre_optim_ops",
+    "pre_epoch_log": "_pre_epoch_log_ops",
     "pre_epoch": "_pre_epoch_ops",
     "process_optim_batch": "_process_optim_batch_ops",
     "post_loss": "_post_loss_ops",
+    "process_loss": "_process_loss_ops",
+    "optimizer": "_optimizer_ops",
     "post_optim": "_post_optim_ops",
     "post_optim_log": "_post_optim_log_ops",
+    "post_epoch_log": "_post_epoch_log_ops",
     "post_epoch": "_post_epoch_ops",
+    "post_optim_complete_log": "_post_optim_complete_log_ops",
     "post_steps": "_post_steps_ops",
     "post_steps_log": "_post_steps_log_ops",
+    "shutdown": "_shutdown_ops",
 }
 
 
@@ -74,6 +81,22 @@ def remove_op(trainer: Trainer, op: Op) -> None:
 def replace_op(trainer: Trainer, op: Op, function: Callable[..., Any]) -> None:
     insert_op(trainer, op.stage, position(trainer, op), function)
     remove_op(trainer, op)
+
+
+def sort_ops(trainer: Trainer, stage: str, rank: Callable[[Any], int]) -> None:
+    getattr(trainer, STAGES[stage]).sort(key=lambda entry: rank(entry[0].__wrapped__))
+
+
+def suspend_ops(trainer: Trainer, *stages: str) -> Callable[[], None]:
+    """Empty the given stages, and return what restores them. A running stage still finishes."""
+    saved = {STAGES[stage]: getattr(trainer, STAGES[stage]) for stage in stages}
+    vars(trainer).update({name: [] for name in saved})
+    return lambda: vars(trainer).update(saved)
+
+
+def is_unsynchronised(collector: Any) -> bool:
+    """Whether a distributed collector was built with ``sync=False``."""
+    return getattr(collector, "_sync", None) is False
 
 
 def registered_modules(trainer: Trainer) -> dict[str, Any]:

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torchrl.trainers import Trainer
+from torchrl.trainers import Trainer, TrainerHookBase
 
 from torchrl_ext import _host
 
 Hook = TypeVar("Hook")
+
+
+class Watcher(TrainerHookBase):
+    """A hook whose ops never change a batch."""
 
 
 def check_local(trainer: Trainer) -> None:
@@ -21,6 +25,19 @@ def check_local(trainer: Trainer) -> None:
             f"learner_backend={trainer.learner_backend!r} runs its epochs out of a hook's reach. "
             "Use learner_backend='local'."
         )
+
+
+def check_no_accumulation(trainer: Trainer) -> None:
+    steps = accumulation_steps(trainer)
+    if steps != 1:
+        raise ValueError(
+            f"the stepper has gradient_accumulation_steps={steps}, so only one of its calls in "
+            f"{steps} would be a real update. Set it to 1, and use a batch {steps} times as large."
+        )
+
+
+def accumulation_steps(trainer: Trainer) -> int:
+    return getattr(getattr(trainer, "optimization_stepper", None), "gradient_accumulation_steps", 1)
 
 
 def hooks_of(trainer: Trainer, cls: type[Hook]) -> list[Hook]:

@@ -105,7 +105,8 @@ class PacingHook(TrainerHookBase):
         pacer, timeline = leader._pacer, leader._timeline
         if pacer is None:
             timeline = replace(timeline)  # so that a refusal changes nothing
-            pacer = wiring.wire(self._trainer, timeline, requests)
+            pacer = wiring.plan(self._trainer, timeline, requests)
+            wiring.place(self._trainer, pacer)
             pacer.targets.restore(leader._saved_counters)
             for op in _host.ops(self._trainer, "pre_optim_steps"):
                 if op.function is _refuse_direct_call:
@@ -115,6 +116,14 @@ class PacingHook(TrainerHookBase):
         pacer.start(new_schedule)
 
     # ruff: enable[SLF001]
+
+
+def planned(trainer: Trainer) -> Pacer | None:
+    """What the trainer's pacing hooks have set up, or would. Raises what ``train()`` would."""
+    hooks = hooks_of(trainer, PacingHook)
+    if not hooks:
+        return None
+    return hooks[0]._pacer or wiring.plan(trainer, Timeline(), [h._request() for h in hooks])  # noqa: SLF001
 
 
 def _refuse_direct_call() -> None:

@@ -13,6 +13,7 @@ from torchrl_ext.throttle import wiring
 from torchrl_ext.throttle.base import PacingHook
 from torchrl_ext.throttle.pacer import Interval
 from torchrl_ext.throttle.schedule import UpdateSchedule, read_rate
+from torchrl_ext.words import amount
 
 UNITS = ("transitions", "updates")
 
@@ -157,8 +158,8 @@ class TargetSyncHook(PacingHook):
         own = self._interval.unit
         [other] = set(UNITS) - {own}
         return (
-            f"a target sync every {_amount(self.interval(own), own)}, which is every "
-            f"{_amount(self.interval(other), other)}"
+            f"a target sync every {amount(self.interval(own), own)}, which is every "
+            f"{amount(self.interval(other), other)}"
         )
 
     def _updates_per_transition(self) -> Fraction:
@@ -187,10 +188,3 @@ def _check_unit(unit: Any) -> str:
     if not isinstance(unit, str) or unit not in UNITS:
         raise ValueError(f"unit must be 'transitions' or 'updates', got {unit!r}.")
     return unit
-
-
-def _amount(number: Fraction, unit: str) -> str:
-    digits = (
-        f"{float(number):,.2f}".rstrip("0").rstrip(".") if number >= 1 else f"{float(number):.3g}"
-    )
-    return f"{digits} {unit.removesuffix('s') if number == 1 else unit}"

@@ -85,13 +85,13 @@ class Pacer:
         throttle: Throttle | None,
         interval: Interval | None,
     ) -> None:
-        self._trainer, self._timeline, self.targets = trainer, timeline, targets
-        self._throttle, self._interval = throttle, interval
+        self._trainer, self.timeline, self.targets = trainer, timeline, targets
+        self.throttle, self.interval = throttle, interval
         self._rollouts = 0
 
     def start(self, new_schedule: bool) -> None:
         """Take up the run where the trainer stands, with nothing owed for a past without hooks."""
-        trainer, timeline = self._trainer, self._timeline
+        trainer, timeline = self._trainer, self.timeline
         self._counter = TransitionCounter(trainer)
         if not timeline.transitions:
             timeline.transitions = self._counter.past()
@@ -101,18 +101,18 @@ class Pacer:
         self.skip_past_syncs()
         self.targets.watch()
         _resume_exploration(trainer)
-        if self._throttle is not None:
-            self._throttle.start()
+        if self.throttle is not None:
+            self.throttle.start()
 
     def skip_past_syncs(self) -> None:
         self._syncs = self._syncs_due()
 
     def rollout(self, batch: TensorDictBase | None) -> None:
-        if self._throttle is not None and batch is not None:
-            self._timeline.transitions += self._throttle.store.extend(batch)
+        if self.throttle is not None and batch is not None:
+            self.timeline.transitions += self.throttle.store.extend(batch)
         else:
-            self._timeline.transitions += self._counter.new(batch)
-        self._timeline.rollout_open = True
+            self.timeline.transitions += self._counter.new(batch)
+        self.timeline.rollout_open = True
         self._sync()
         self._rollouts += 1
         if self._rollouts % LOG_HISTORY == 0:
@@ -120,28 +120,28 @@ class Pacer:
             _host.trim_log_history(self._trainer, LOG_HISTORY)
 
     def updated(self) -> None:
-        self._timeline.updates += 1
-        if self._interval is None:
+        self.timeline.updates += 1
+        if self.interval is None:
             self.targets.step()
         else:
             self._sync()
-        if self._throttle is not None:
-            self._throttle.time_update()
+        if self.throttle is not None:
+            self.throttle.time_update()
 
     def close_rollout(self) -> None:
-        self._timeline.rollout_open = False
+        self.timeline.rollout_open = False
         self._sync()
 
     def _syncs_due(self) -> int:
-        if self._interval is None:
+        if self.interval is None:
             return 0
-        return self._timeline.settled(self._interval.unit) // self._interval.every
+        return self.timeline.settled(self.interval.unit) // self.interval.every
 
     def _sync(self) -> None:
-        if self._interval is None:
+        if self.interval is None:
             return
-        every, unit = self._interval
-        if getattr(self._timeline, unit) < (self._syncs + 1) * every:  # the usual case, cheaply
+        every, unit = self.interval
+        if getattr(self.timeline, unit) < (self._syncs + 1) * every:  # the usual case, cheaply
             return
         for _ in range(self._syncs_due() - self._syncs):
             self.targets.sync()

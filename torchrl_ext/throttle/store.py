@@ -34,7 +34,7 @@ class TransitionStore:
     """
 
     def __init__(self, trainer: Trainer, replay: StockReplay) -> None:
-        self._trainer, self._replay, self._buffer = trainer, replay, replay.buffer
+        self._trainer, self.replay, self._buffer = trainer, replay, replay.buffer
         self._storage, self._enough = replay.buffer.storage, math.inf
         self._flat = replay.hook.flatten_tensordicts and self._storage.ndim == 1
         self._multi_step = any(
@@ -54,7 +54,7 @@ class TransitionStore:
 
     def place(self) -> None:
         """Remove the stock ops, and put in all of these but :meth:`extend`."""
-        trainer, replay = self._trainer, self._replay
+        trainer, replay = self._trainer, self.replay
         for op in replay.extend_ops:
             _host.remove_op(trainer, op)
         if self._owned is not None and _host.ops(trainer, "batch_process"):
@@ -95,7 +95,7 @@ class TransitionStore:
     def can_sample(self) -> bool:
         size = len(self._storage)
         # Asking can cost as much as sampling, so a size that was once enough is taken to be so.
-        if size < self._enough and self._buffer.can_sample(self._replay.batch_size):
+        if size < self._enough and self._buffer.can_sample(self.replay.batch_size):
             self._enough = size
         return size >= self._enough
 
@@ -165,7 +165,7 @@ class TransitionStore:
         return batch
 
     def _check(self) -> None:
-        trainer, replay, buffer, owned = self._trainer, self._replay, self._buffer, self._owned
+        trainer, replay, buffer, owned = self._trainer, self.replay, self._buffer, self._owned
         if owned is not None and owned is not buffer:
             raise ValueError(
                 "the collector fills one replay buffer and the trainer samples another. Give both "

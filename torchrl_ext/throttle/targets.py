@@ -11,7 +11,7 @@ from torchrl.trainers import TargetNetUpdaterHook, Trainer
 from torchrl_ext import _host
 
 
-def _updater_of(op: _host.Op) -> TargetNetUpdater | None:
+def updater_of(op: _host.Op) -> TargetNetUpdater | None:
     if type(op.function).__call__ is TargetNetUpdaterHook.__call__:
         return op.function.target_params_updater
     owner = getattr(op.function, "__self__", None)
@@ -24,8 +24,8 @@ class Targets:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         stages = ("post_optim", "post_epoch", "post_steps")
-        self.ops = [op for op in _host.ops(trainer, *stages) if _updater_of(op) is not None]
-        self._stepped: list[Any] = list(dict.fromkeys(_updater_of(op) for op in self.ops))
+        self.ops = [op for op in _host.ops(trainer, *stages) if updater_of(op) is not None]
+        self._stepped: list[Any] = list(dict.fromkeys(updater_of(op) for op in self.ops))
         self._witness: list[torch.Tensor] = []
         self._has_stepped = self._left_to_user = False
 

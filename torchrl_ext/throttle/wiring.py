@@ -14,7 +14,7 @@ from torchrl.trainers import Trainer, UpdateWeights
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import check_local, hooks_of
+from torchrl_ext.hook import check_local, check_no_accumulation, hooks_of
 from torchrl_ext.replay import StockReplay, find_replay, replay_ops
 from torchrl_ext.throttle.pacer import Interval, Pacer, Throttle
 from torchrl_ext.throttle.schedule import UpdateSchedule
@@ -53,12 +53,7 @@ def check_can_throttle(trainer: Trainer) -> None:
             "ThrottledOptimizerHook would train this on-policy trainer on old rollouts. Remove it, "
             "and set the number of updates with frames_per_batch, num_epochs and the batch size."
         )
-    steps = getattr(trainer.optimization_stepper, "gradient_accumulation_steps", 1)
-    if steps != 1:
-        raise ValueError(
-            f"the stepper has gradient_accumulation_steps={steps}, so only one of its calls in "
-            f"{steps} would be a real update. Set it to 1, and use a batch {steps} times as large."
-        )
+    check_no_accumulation(trainer)
 
 
 def require_replay(trainer: Trainer) -> StockReplay:
@@ -82,8 +77,8 @@ def save_buffer_too(trainer: Trainer) -> None:
             trainer.register_module("replay_buffer", owner)
 
 
-def wire(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer:
-    """Check the whole setup, and only then change the trainer."""
+def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer:
+    """Check the whole setup, and leave the trainer as it is."""
     check_trainer(trainer)
     throttle, interval = None, None
     for request in requests:
@@ -105,8 +100,11 @@ def wire(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
             f"with optim_steps_per_batch={steps} the trainer makes no update for the target to "
             "follow. Make it at least 1, or add a ThrottledOptimizerHook."
         )
-    pacer = Pacer(trainer, timeline, targets, throttle, interval)
+    return Pacer(trainer, timeline, targets, throttle, interval)
 
+
+def place(trainer: Trainer, pacer: Pacer) -> None:
+    throttle = pacer.throttle
     _place_target_step(trainer, pacer)
     if throttle is None:
         _host.insert_op(trainer, "post_steps", 0, pacer.close_rollout)
@@ -114,10 +112,9 @@ def wire(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
             for op in replay_ops(trainer, "extend", "pre_epoch"):  # it would crash on no rollout
                 _host.remove_op(trainer, op)
     else:
-        _place_throttle(trainer, throttle, timeline)
+        _place_throttle(trainer, throttle, pacer.timeline)
     mend_stock_logs(trainer)
     _host.insert_op(trainer, "pre_steps_log", 0, pacer.rollout)
-    return pacer
 
 
 def _place_target_step(trainer: Trainer, pacer: Pacer) -> None:

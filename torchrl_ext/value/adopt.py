@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +31,8 @@ class Source:
     aliases: dict[NestedKey, NestedKey] = field(default_factory=dict)
     """Further names for its outputs: the loss's name, mapped to the estimator's."""
     from_loss: bool = False
+    guessed: bool = False
+    """Whether it has the loss's default settings, in place of ones that the trainer was given."""
     target_params: TensorDictBase | None = None
 
     @property
@@ -69,14 +70,14 @@ def loss_key(loss: Any, name: str) -> NestedKey | None:
 
 def keys_of(estimator: Any, loss: Any) -> Any:
     """An estimator's keys. A plain function is taken to use the loss's."""
-    inner = _estimator_in(estimator)
+    inner = estimator_in(estimator)
     if inner is not None:
         return inner.tensor_keys
     names = ("advantage", "value_target", "value", "reward", "done", "terminated")
     return GAE.default_keys(**{name: key for name in names if (key := loss_key(loss, name))})
 
 
-def _estimator_in(function: Any) -> ValueEstimatorBase | None:
+def estimator_in(function: Any) -> ValueEstimatorBase | None:
     inner = inspect.unwrap(_host.undecorated(function))
     inner = inner.value_estimator if isinstance(inner, ValueEstimatorHook) else inner
     return inner if isinstance(inner, ValueEstimatorBase) else None
@@ -86,7 +87,7 @@ def choose_sources(trainer: Trainer, estimators: list[Any]) -> list[Source]:
     """Return a source for each hook's ``estimator`` argument, of which one may be None."""
     loss = trainer.loss_module
     wanted = loss_key(loss, "advantage")
-    stock = _stock_sources(trainer)
+    stock = stock_sources(trainer)
     given = [None if each is None else _source(each, loss) for each in estimators]
     # Given estimators go first, so the hook that adopts gets what they leave.
     explicit = [source for source in given if source is not None]
@@ -126,12 +127,12 @@ def _source(estimator: Any, loss: Any) -> Source:
     return Source(estimator, keys_of(estimator, loss))
 
 
-def _stock_sources(trainer: Trainer) -> list[Source]:
+def stock_sources(trainer: Trainer) -> list[Source]:
     sources = []
     for op in _host.ops(trainer, "batch_process", "pre_epoch", "process_optim_batch"):
         if type(op.function) is ValueEstimatorHook:
             estimator = op.function.value_estimator
-        elif isinstance(op.function, ValueEstimatorHook) or _estimator_in(op.function) is not None:
+        elif isinstance(op.function, ValueEstimatorHook) or estimator_in(op.function) is not None:
             estimator = op.function
         else:
             continue
@@ -170,10 +171,16 @@ def _adopt(trainer: Trainer, stock: list[Source]) -> Source:
     if candidates:
         # Of several that write one key, the last had the final word.
         return Source(candidates[-1].estimator, candidates[-1].keys)
+    return loss_source(trainer)
 
+
+def loss_source(trainer: Trainer) -> Source:
+    """The estimator that the loss runs if it finds no advantage."""
+    loss = trainer.loss_module
     estimator = _host.chosen_estimator(loss)
     if isinstance(estimator, LossEstimator):  # from an earlier trainer's hook
         estimator = estimator.estimator
+    guessed = estimator is None and isinstance(trainer, OnPolicyTrainer)
     if estimator is None:
         if getattr(loss, "critic_network", None) is None or not getattr(
             loss, "default_value_estimator", None
@@ -185,15 +192,7 @@ def _adopt(trainer: Trainer, stock: list[Source]) -> Source:
             )
         # Built on a twin, or the loss's state_dict would gain entries.
         estimator = _host.twin(loss).value_estimator
-        if isinstance(trainer, OnPolicyTrainer):
-            warnings.warn(
-                f"{type(trainer).__name__}(add_gae=False) discards its gamma and lmbda, so the "
-                f"hook uses the loss's defaults, gamma={float(estimator.gamma):.4g} and "
-                f"lmbda={float(estimator.lmbda):.4g}. To choose them, leave add_gae=True or pass "
-                "estimator=FastGAE(gamma=..., lmbda=..., value_network=critic).",
-                stacklevel=1,
-            )
-    source = Source(estimator, keys_of(estimator, loss), from_loss=True)
+    source = Source(estimator, keys_of(estimator, loss), from_loss=True, guessed=guessed)
     if getattr(loss, "delay_value", False):
         source.target_params = getattr(loss, "target_critic_network_params", None)
     return source

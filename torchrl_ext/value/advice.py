@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,9 @@ from torchrl_ext.value.adopt import Source, loss_key
 from torchrl_ext.value.critic import is_recurrent
 
 
-def warn(trainer: Trainer, sources: list[tuple[Source, str]], flat: bool, pieces: bool) -> None:
+def advise(
+    trainer: Trainer, sources: list[tuple[Source, str]], flat: bool, pieces: bool
+) -> list[str]:
     """Each source comes with what it runs once per. Minibatches may be flat, and made of pieces."""
     loss, messages = trainer.loss_module, []
     for source, per in sources:
@@ -24,6 +25,13 @@ def warn(trainer: Trainer, sources: list[tuple[Source, str]], flat: bool, pieces
                 "the estimator takes the values that the rollout holds (value_network=None or "
                 "skip_existing=True), so the hook cannot refresh them. Give it the critic, "
                 "or use RolloutValueHook."
+            )
+        if source.guessed:
+            messages.append(
+                f"{type(trainer).__name__}(add_gae=False) discards its gamma and lmbda, so the "
+                f"hook uses the loss's defaults, gamma={float(estimator.gamma):.4g} and "
+                f"lmbda={float(estimator.lmbda):.4g}. To choose them, leave add_gae=True or pass "
+                "estimator=FastGAE(gamma=..., lmbda=..., value_network=critic)."
             )
         if source.writes(loss_key(loss, "advantage")) and _are_unrelated(
             source.critic, getattr(loss, "critic_network", None)
@@ -50,8 +58,7 @@ def warn(trainer: Trainer, sources: list[tuple[Source, str]], flat: bool, pieces
                 "does not affect them. Register its update_reward_stats and normalize_reward at "
                 "'batch_process' instead."
             )
-    for message in messages:
-        warnings.warn(message, stacklevel=1)
+    return messages
 
 
 def _has_bare_rnn(critic: Any) -> bool:

@@ -126,7 +126,7 @@ def estimate(
             if key in outputs:
                 outputs.set(key, outputs.get(key).masked_fill(~valid, 0))
         raw = outputs.get(keys.advantage)
-    if _normalizes(estimator):
+    if normalizes(estimator):
         if stock:
             outputs.set(keys.advantage, _normalized(estimator, rollout, raw, valid))
         elif isinstance(estimator, GAE):
@@ -146,7 +146,7 @@ def first_values(estimator: Any, keys: Any, rollout: TensorDictBase, needed: boo
     return None
 
 
-def _normalizes(estimator: Any) -> bool:
+def normalizes(estimator: Any) -> bool:
     return getattr(estimator, "average_gae", False) or getattr(estimator, "average_adv", False)
 
 

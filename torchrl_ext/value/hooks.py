@@ -12,10 +12,11 @@ from torchrl.trainers import Trainer, TrainerHookBase
 from torchrl_ext import _host
 from torchrl_ext.arguments import whole_number
 from torchrl_ext.hook import check_format, hooks_of
+from torchrl_ext.value import wiring
 from torchrl_ext.value.adopt import keys_of
 from torchrl_ext.value.estimate import check_estimator
 from torchrl_ext.value.stage import key_name
-from torchrl_ext.value.wiring import Request, check_trainer, wire
+from torchrl_ext.value.wiring import Plan, Request
 
 Estimator = Callable[[TensorDictBase], TensorDictBase]
 
@@ -30,7 +31,7 @@ class ValueHook(TrainerHookBase):
             check_estimator(_host.undecorated(request.estimator))
         self._request = request
         self._trainer: Trainer | None = None
-        self._wired = False
+        self._plan: Plan | None = None
 
     def register(self, trainer: Trainer, name: str | None = None) -> None:
         """Add the hook to ``trainer``. It takes its place in the loop when training starts.
@@ -40,12 +41,12 @@ class ValueHook(TrainerHookBase):
             name: Its name in checkpoints: by default ``"value_hook"``, with a suffix if the
                 estimator has an advantage key of its own.
         """
-        check_trainer(trainer)
+        wiring.check_trainer(trainer)
         if self._trainer is not None:
             raise ValueError("this hook is already registered. Build one for each trainer.")
         key = self._advantage_key(trainer)
         for other in hooks_of(trainer, ValueHook):
-            if other._wired:  # noqa: SLF001
+            if other._plan is not None:  # noqa: SLF001
                 raise ValueError("training has started. Register every value hook before train().")
             if other._advantage_key(trainer) == key:  # noqa: SLF001
                 raise ValueError(
@@ -91,11 +92,19 @@ class ValueHook(TrainerHookBase):
         return key_name(keys_of(self._request.estimator, trainer.loss_module).advantage)
 
     def _setup(self) -> None:
-        if not self._wired:
-            hooks = hooks_of(self._trainer, ValueHook)
-            wire(self._trainer, [hook._request for hook in hooks])  # noqa: SLF001
-            for hook in hooks:
-                hook._wired = True  # noqa: SLF001
+        if self._plan is None:
+            plan: Any = planned(self._trainer)
+            wiring.place(self._trainer, plan)
+            for hook in hooks_of(self._trainer, ValueHook):
+                hook._plan = plan  # noqa: SLF001
+
+
+def planned(trainer: Trainer) -> Plan | None:
+    """What the trainer's value hooks have set up, or would. Raises what ``train()`` would."""
+    hooks = hooks_of(trainer, ValueHook)
+    if not hooks:
+        return None
+    return hooks[0]._plan or wiring.plan(trainer, [hook._request for hook in hooks])  # noqa: SLF001
 
 
 class RolloutValueHook(ValueHook):

@@ -92,8 +92,8 @@ class PieceDrawer:
         replaces: _host.Op | None,
         time_dim: int | None,
     ) -> None:
-        self._sampler, self.replaces, self.passes = sampler, replaces, WholePasses(trainer)
-        self._batch_size = None if replaces is None else replaces.function.batch_size
+        self.sampler, self.replaces, self.passes = sampler, replaces, WholePasses(trainer)
+        self.batch_size = None if replaces is None else replaces.function.batch_size
         self._time_dim = time_dim
         self._storage: Any = None
 
@@ -104,15 +104,15 @@ class PieceDrawer:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         if self._storage is None or self.replaces is None:
             self._storage = TensorStorage(flat_rows(with_ids(batch, self._time_dim)))
-            self._sampler.restart()
-        elif self._sampler.ran_out:
+            self.sampler.restart()
+        elif self.sampler.ran_out:
             raise StopIteration
-        index, _ = self._sampler.sample(self._storage, self._batch_size or len(self._storage))
-        return self._sampler.finish(self._storage.get(index))
+        index, _ = self.sampler.sample(self._storage, self.batch_size or len(self._storage))
+        return self.sampler.finish(self._storage.get(index))
 
     def check_pass(self, rows: int) -> None:
-        if self._batch_size is not None:
-            self.passes.check(rows, self._batch_size, capped=False)
+        if self.batch_size is not None:
+            self.passes.check(rows, self.batch_size, capped=False)
 
 
 class ScalarMetrics:

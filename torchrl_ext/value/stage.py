@@ -37,12 +37,18 @@ class AdvantageStage:
         self._added: list[NestedKey] = []
         self._epoch = 0
         self._logs: dict[str, float] = {}
-        if self._normalize_once and getattr(loss, "normalize_advantage", False):
+        if self.takes_normalization:
             self._independent_dims(batch_dims=1)
+
+    @property
+    def takes_normalization(self) -> bool:
+        """Whether it normalises the rollout, in place of the loss's normalising each minibatch."""
+        asked = self._normalize_once and getattr(self._loss, "normalize_advantage", False)
+        return asked or self._holds_normalization
 
     def new_rollout(self) -> None:
         self._first, self._added, self._epoch = None, [], 0
-        if self._normalize_once and getattr(self._loss, "normalize_advantage", False):
+        if self.takes_normalization:
             self._loss.normalize_advantage, self._holds_normalization = False, True
 
     def shutdown(self) -> None:

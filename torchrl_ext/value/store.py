@@ -63,19 +63,19 @@ class RolloutStore:
         time_dim: int | None,
     ) -> None:
         self.extend_ops, self.sample_op = replay.extend_ops, replay.sample_op
-        self.passes, self._replay, self._time_dim = WholePasses(trainer), replay, time_dim
+        self.passes, self.replay, self._time_dim = WholePasses(trainer), replay, time_dim
         self._stock, self._buffer = replay.hook, replay.buffer
         self.flat: bool = self._stock.flatten_tensordicts
         self.rewrite_each_epoch = True
         self._stored = False
         self._minibatches_left = 0
-        self._sampler = self._choose_sampler(trainer, wanted)
-        self.draws_pieces = isinstance(self._sampler, TrajectorySampler)
+        self.sampler = self._choose_sampler(trainer, wanted)
+        self.draws_pieces = isinstance(self.sampler, TrajectorySampler)
         self._check_buffer()
 
     def install_sampler(self) -> None:
-        if self._sampler is not self._buffer.sampler:
-            _host.swap_sampler(self._buffer, self._sampler)
+        if self.sampler is not self._buffer.sampler:
+            _host.swap_sampler(self._buffer, self.sampler)
 
     def new_rollout(self) -> None:
         self._stored = False
@@ -97,17 +97,17 @@ class RolloutStore:
         if _host.pass_is_over(self._buffer) if self.draws_pieces else not self._minibatches_left:
             raise StopIteration
         self._minibatches_left -= 1
-        return self._replay.sample()
+        return self.replay.sample()
 
     def check_pass(self, rows: int) -> int:
         """Return the minibatches in one pass over ``rows``, or say why there cannot be one."""
-        capacity, size = self._buffer.storage.max_size, self._replay.batch_size
+        capacity, size = self._buffer.storage.max_size, self.replay.batch_size
         if capacity < rows:
             raise ValueError(
                 f"the replay buffer holds {capacity} rows but a rollout has {rows}, so some would "
                 f"never be trained on. Build its storage with max_size={rows}."
             )
-        if self._sampler.drop_last and rows % size:
+        if self.sampler.drop_last and rows % size:
             raise ValueError(
                 f"the sampler's drop_last=True would skip {rows % size} of a rollout's {rows} rows "
                 f"in every epoch. Set drop_last=False, or choose a batch size that divides {rows}."
@@ -142,7 +142,7 @@ class RolloutStore:
         return wanted if self.flat or already_flat or self._buffer.storage.ndim > 1 else own
 
     def _check_buffer(self) -> None:
-        sampler = self._sampler
+        sampler = self.sampler
         if not isinstance(sampler, SamplerWithoutReplacement) or isinstance(sampler, SliceSampler):
             raise ValueError(
                 f"the replay buffer's {type(sampler).__name__} does not give each transition once "

@@ -6,6 +6,7 @@ check of the minibatch. The user's ops keep their places around these.
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Literal, NamedTuple
 
 from tensordict import TensorDictBase
@@ -13,10 +14,10 @@ from torch import nn
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import check_local
+from torchrl_ext.hook import Watcher, check_local
 from torchrl_ext.replay import find_replay
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
-from torchrl_ext.value.advice import warn
+from torchrl_ext.value.advice import advise
 from torchrl_ext.value.in_loss import InLossStage
 from torchrl_ext.value.minibatches import PieceDrawer, ScalarMetrics, find_drawer, in_loss_sampler
 from torchrl_ext.value.stage import AdvantageStage, MinibatchCheck, key_name
@@ -34,6 +35,18 @@ class Request(NamedTuple):
     slice_len: int | None = None
 
 
+class Plan(NamedTuple):
+    """The ops that serve a trainer's value hooks."""
+
+    stages: list[Stage]
+    store: RolloutStore | None
+    drawer: PieceDrawer | None
+    check: MinibatchCheck
+    pieces: bool
+    """Whether minibatches are made of pieces of trajectories."""
+    advice: list[str]
+
+
 def check_trainer(trainer: Trainer) -> None:
     """Refuse a trainer whose epochs never see the rollout."""
     check_local(trainer)
@@ -45,8 +58,8 @@ def check_trainer(trainer: Trainer) -> None:
         )
 
 
-def wire(trainer: Trainer, requests: list[Request]) -> None:
-    """Check the whole setup, and only then change the trainer."""
+def plan(trainer: Trainer, requests: list[Request]) -> Plan:
+    """Check the whole setup, and leave the trainer as it is."""
     check_trainer(trainer)
     loss = trainer.loss_module
     replay = find_replay(trainer, "a value hook")
@@ -66,8 +79,14 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
     check = MinibatchCheck(loss, written, any_size=pieces)
     stages = [_stage(source, request, loss, check, flat) for source, request in pairs]
     _check_expected_rollout(trainer, store, drawer, sources)
-    warn(trainer, [(source, request.per) for source, request in pairs], flat, pieces)
+    advice = advise(trainer, [(source, request.per) for source, request in pairs], flat, pieces)
+    return Plan(stages, store, drawer, check, pieces, advice)
 
+
+def place(trainer: Trainer, plan: Plan) -> None:
+    stages, store, drawer, check, pieces, advice = plan
+    for message in advice:
+        warnings.warn(message, stacklevel=1)
     for stage in reversed(stages):
         _place_stage(trainer, stage, store)
     if store is None:
@@ -76,10 +95,10 @@ def wire(trainer: Trainer, requests: list[Request]) -> None:
         _place_store(trainer, store)
     if drawer is not None:
         _place_drawer(trainer, drawer)
-    for stage in stages:
-        if isinstance(stage, InLossStage):
-            trainer.register_op("process_optim_batch", stage.minibatch)
-    if not any(source.writes(loss_key(loss, "advantage")) for source, _ in in_loss):
+    in_loss = [stage for stage in stages if isinstance(stage, InLossStage)]
+    for stage in in_loss:
+        trainer.register_op("process_optim_batch", stage.minibatch)
+    if not any(each.source.writes(loss_key(trainer.loss_module, "advantage")) for each in in_loss):
         trainer.register_op("process_optim_batch", check)
     if pieces:
         _allow_any_size(trainer, check)
@@ -118,11 +137,11 @@ def _place_stage(trainer: Trainer, stage: Stage, store: RolloutStore | None) -> 
 def _place_store(trainer: Trainer, store: RolloutStore) -> None:
     """Take the place of the stock ``extend`` if it is at ``pre_epoch``, or else the last."""
     epoch_ops = _host.ops(trainer, "pre_epoch")
-    place = min(_epoch_places(trainer, store.extend_ops), default=len(epoch_ops))
+    index = min(_epoch_places(trainer, store.extend_ops), default=len(epoch_ops))
     store.rewrite_each_epoch = not all(
-        isinstance(op.function, Stage) and not op.function.every_epoch for op in epoch_ops[:place]
+        isinstance(op.function, Stage) and not op.function.every_epoch for op in epoch_ops[:index]
     )
-    _host.insert_op(trainer, "pre_epoch", place, store.extend)
+    _host.insert_op(trainer, "pre_epoch", index, store.extend)
     for op in store.extend_ops:
         _host.remove_op(trainer, op)
     _host.replace_op(trainer, store.sample_op, store.sample)
@@ -161,6 +180,7 @@ def _check_expected_rollout(
     """Check the pass before collecting, unless something may yet change the number of rows."""
     collector = trainer.collector
     rows, env = getattr(collector, "requested_frames_per_batch", 0), getattr(collector, "env", None)
+    ops = _host.ops(trainer, "batch_process", "pre_epoch")
     if drawer is not None and rows:
         drawer.check_pass(rows)
     if (
@@ -169,7 +189,7 @@ def _check_expected_rollout(
         and env is not None
         and getattr(collector, "postproc", None) is None
         and getattr(collector, "trajs_per_batch", None) is None
-        and len(_host.ops(trainer, "batch_process", "pre_epoch"))
+        and sum(not isinstance(getattr(op.function, "__self__", None), Watcher) for op in ops)
         == len(store.extend_ops) + sum(len(source.replaces) for source in sources)
         and rows
         and rows % env.batch_size.numel() == 0

@@ -1,0 +1,128 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torchrl.trainers import MixedPrecisionOptimizationStepper
+
+from tests import off_policy, policies, tiny, watch
+from tests.off_policy import Logs, add
+from torchrl_ext import (
+    EpochValueHook,
+    InLossValueHook,
+    LogProbCheckHook,
+    RolloutValueHook,
+    TargetKLHook,
+)
+
+VALUE_HOOKS = [None, RolloutValueHook, EpochValueHook, InLossValueHook]
+
+
+def record(made):
+    """For each rollout, the KL of each update, from the loss's own outputs, and its minibatch."""
+    rollouts = []
+
+    def note(loss, args, out):
+        rollouts[-1].append(((out["mean_ratio"] - 1 + out["kl_approx"]).item(), args[0]))
+
+    made.register_op("pre_optim_steps", lambda: rollouts.append([]))
+    made.loss_module.register_forward_hook(note)
+    made.train()
+    return rollouts
+
+
+def build(value_hook, make=policies.trainer, **kwargs):
+    torch.manual_seed(0)
+    made = make(**kwargs)
+    made.num_epochs = 6
+    return add(made, value_hook()) if value_hook else made
+
+
+@pytest.mark.parametrize("value_hook", VALUE_HOOKS)
+@pytest.mark.parametrize("update", range(2, 8))
+def test_it_stops_before_the_first_update_over_the_limit(value_hook, update):
+    free = [kl for kl, _ in record(build(value_hook))[0]]
+    limit = max(free[:update]) * 1.01
+    expected = next(index for index, kl in enumerate(free) if kl > limit)
+
+    made = build(value_hook, logger=Logs(), log_interval=0)
+    rollouts, logs = record(add(made, TargetKLHook(limit))), made.logger.values
+    assert [kl for kl, _ in rollouts[0]] == free[:expected]
+    assert logs["target_kl/kl"][0] == pytest.approx(free[expected], abs=1e-6)
+    assert logs["target_kl/updates"] == [len(updates) for updates in rollouts]
+    for updates, epochs in zip(rollouts, logs["target_kl/epochs"], strict=True):
+        assert all(kl <= limit + 1e-6 for kl, _ in updates)
+        rows = torch.cat([batch[watch.ROW] for _, batch in updates])
+        assert epochs == len(rows) // tiny.ROWS
+        # So each rollout starts a pass of its own.
+        assert all(len(part.unique()) == len(part) for part in rows.split(tiny.ROWS))
+
+
+@pytest.mark.parametrize("name", ["composite", "multi-agent", "GRU", "TanhNormal", "padded"])
+def test_the_estimate_is_of_the_loss_s_own_ratio(name):
+    made = build(EpochValueHook, policies.HEALTHY[name], logger=Logs(), log_interval=0)
+    rollouts, seen = record(add(made, TargetKLHook(1e6))), made.logger.values["target_kl/kl"]
+    assert seen == pytest.approx([updates[-1][0] for updates in rollouts], abs=1e-5)
+    assert min(seen) > 1e-4
+
+
+@pytest.mark.parametrize("value_hook", VALUE_HOOKS[1:])
+def test_nothing_runs_in_the_skipped_epochs(value_hook):
+    made, calls = policies.trainer(num_epochs=6), []
+    gae = tiny.gae_for(made.loss_module, tiny.MyGAE)
+    for stage in ("pre_epoch_log", "process_optim_batch", "post_epoch"):
+        made.register_op(stage, lambda *batch, stage=stage: calls.append(stage))
+    rollouts = record(add(made, TargetKLHook(1e-7), value_hook(gae)))
+    assert [len(updates) for updates in rollouts] == [1, 1, 1] and gae.calls == 3
+    assert calls == ["pre_epoch_log", *["process_optim_batch"] * 2, "post_epoch"] * 3
+
+
+@pytest.mark.parametrize("value_hook", VALUE_HOOKS)
+def test_a_limit_that_is_never_reached_changes_no_weight(value_hook):
+    def weights(*hooks):
+        torch.manual_seed(1)
+        actor = policies.categorical(policies.RunningMean(), nn.Dropout(0.1))
+        made = add(build(value_hook, actor=actor), *hooks)
+        made.train()
+        return [watch.weights(made), *made.loss_module.actor_network.buffers()]
+
+    assert all(map(torch.equal, weights(), weights(TargetKLHook(1e6))))
+
+
+def test_a_stop_before_any_update_leaves_the_weights_and_goes_on():
+    made = policies.trainer(logger=Logs(), log_interval=0)
+    made.register_op("batch_process", lambda batch: batch["action_log_prob"].sub_(math.log(2)))
+    before = watch.weights(made)
+    add(made, TargetKLHook(0.3)).train()
+    assert made.logger.values["target_kl/kl"] == pytest.approx([2 - 1 - math.log(2)] * 3)
+    assert torch.equal(watch.weights(made), before)
+
+
+def test_a_wrong_ratio_is_reported_first_whatever_the_order_of_registration():
+    made = policies.trainer(policies.categorical(nn.Dropout(0.5)))
+    with pytest.raises(RuntimeError, match="dropout"):
+        add(made, TargetKLHook(1e-6), LogProbCheckHook()).train()
+
+
+@pytest.mark.parametrize("value", [0, -0.1, math.nan, math.inf, True, None, "0.1"])
+def test_a_bad_limit_is_refused(value):
+    with pytest.raises((TypeError, ValueError), match="target_kl"):
+        TargetKLHook(value)
+
+
+def test_setups_that_cannot_work_are_refused():
+    with pytest.raises(ValueError, match="DQNLoss has no likelihood ratio"):
+        TargetKLHook(0.1).register(off_policy.make_trainer())
+    made = policies.trainer()
+    made.optimization_stepper = MixedPrecisionOptimizationStepper(
+        made.optimizer, gradient_accumulation_steps=2
+    )
+    with pytest.raises(ValueError, match="gradient_accumulation_steps"):
+        TargetKLHook(0.1).register(made)
+    made = policies.trainer(policies.categorical(return_log_prob=False))
+    with pytest.raises(KeyError, match="return_log_prob=True"):
+        add(made, TargetKLHook(0.1)).train()
+    made = policies.trainer()
+    made.register_op("batch_process", lambda batch: batch["action_log_prob"].fill_(math.nan))
+    with pytest.raises(ValueError, match="NaN"):
+        add(made, TargetKLHook(0.1)).train()

@@ -1,0 +1,1 @@
+"""Catch the bugs that do not crash."""

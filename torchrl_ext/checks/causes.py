@@ -1,0 +1,217 @@
+"""Find out why a ratio is not 1. Each test names a cause only if it has seen the evidence."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.checks import suspects
+from torchrl_ext.checks.collected import Collected
+from torchrl_ext.checks.rounding import Tolerance
+from torchrl_ext.checks.scoring import Score, Scorer, leaves, per_row
+from torchrl_ext.value.critic import evaluating, is_recurrent
+
+NORMALISATION = "normalisation inside the policy"
+
+FIXES = {
+    "missing log-probability": "Build the actor with return_log_prob=True, and keep that key.",
+    "gradient in the log-probability": "The old log-probability is a constant. Keep the one that "
+    "the collector stored, or compute yours under torch.no_grad().",
+    "overwritten actions": "Something runs the actor on the batch again. Give it batch.copy().",
+    "init_random_frames": "Random actions have no log-probability under the policy. Build the "
+    "collector without init_random_frames.",
+    "dropout": "Call actor.eval() before training, or remove the dropout.",
+    "randomness in the policy": "Only the action may be random. Call actor.eval(), or remove the "
+    "noise from the network.",
+    "BatchNorm": "Use LayerNorm, or call actor.eval() before training.",
+    NORMALISATION: "Normalise in the environment, with VecNormV2 or ObservationNorm as a "
+    "transform, so that the rollout stores what the policy saw.",
+    "recurrent policy on shuffled rows": "Keep steps in time order: give the buffer "
+    "sampler=TrajectorySampler(slice_len=...), and register a value hook.",
+    "stale buffer rows": "Build the buffer's storage with max_size=frames_per_batch, or register "
+    "a value hook, which empties it.",
+    "changed observations": "Change them in the environment, with a transform, and not in an op.",
+    "safe=True clipping": "Build the actor with safe=False, and clip in the environment.",
+    "clipped actions": "Store the action as it was drawn, and clip a copy in the environment.",
+    "saturated TanhNormal": "Keep loc small (tanh_loc=True with upscale=3, and normalised "
+    "observations), or use IndependentNormal and clip in the environment.",
+    "exploration noise": "The actor explores by itself. Give the collector the actor alone.",
+    "changed actions": "Store the action as it was drawn. Move any noise, clipping or rescaling "
+    "into the environment.",
+    "lag": "Send the collector the weights after every rollout, with UpdateWeights(collector, 1), "
+    "and collect synchronously; or correct for the lag with VTrace.",
+    "unknown": "Check that the weights, the modes, the observations, the actions and the "
+    "log-probabilities are those of the collection.",
+}
+
+Finding = tuple[str, str]
+"""A key of ``FIXES``, and the evidence."""
+
+
+@dataclass
+class History:
+    """What is known of the collection. Without a trainer that is only the policy."""
+
+    acting_policy: Any
+    rollout: Collected | None = None
+    lag_expected: bool = False
+    has_passed: bool = False
+    in_training_mode: dict[str, bool] = field(default_factory=dict)
+    """Whether the collector ran with "dropout" and with "BatchNorm" active."""
+
+
+@dataclass
+class Case:
+    scorer: Scorer
+    data: TensorDictBase
+    score: Score
+    tolerance: Tolerance
+    history: History
+
+    def beyond_rounding(self, log_ratio: Tensor) -> Tensor:
+        return ~(log_ratio.abs().amax(-1) <= self.tolerance.forgiven)  # so that NaN counts
+
+    @cached_property
+    def off(self) -> Tensor:
+        return self.beyond_rounding(self.score.log_ratio)
+
+    @cached_property
+    def inconsistent(self) -> Tensor | None:
+        """The rows whose stored distribution does not give their stored log-probability."""
+        stored = self.scorer.score_stored_parameters(self.data)
+        return None if stored is None else self.beyond_rounding(stored.log_ratio)
+
+    def rescored(self, passes: int = 1) -> Tensor:
+        return self.scorer.score(self.data, passes).log_ratio.nan_to_num()
+
+
+def find_cause(case: Case) -> Finding:
+    for test in (_warm_up, _random, _statistics, _order, _since_collection, _actions, _lag):
+        found = test(case)
+        if found is not None:
+            return found
+    if case.inconsistent is None:
+        return "unknown", "no known cause leaves this trace"
+    if case.inconsistent.any():
+        return "unknown", "the stored distribution does not give the stored log-probability either"
+    return (
+        "unknown",
+        "the stored values agree with each other, but the network's output has changed",
+    )
+
+
+def _warm_up(case: Case) -> Finding | None:
+    if not case.score.stored[case.off].any():
+        return "init_random_frames", "those rows store a log-probability of exactly 0"
+    return None
+
+
+def _random(case: Case) -> Finding | None:
+    policy, evidence = case.scorer.policy, "scoring the same rows twice gives two answers"
+    if not torch.equal(case.rescored(), case.rescored()):
+        layers = suspects.active_dropout(policy)
+        with torch.no_grad(), evaluating(policy):
+            if layers and torch.equal(case.rescored(), case.rescored()):
+                return "dropout", f"{evidence}, except with {_name(layers)} in evaluation mode"
+        return "randomness in the policy", evidence
+    if case.history.in_training_mode.get("dropout") and not suspects.active_dropout(policy):
+        return "dropout", "it was active in the collector, and is not in the loss"
+    return None
+
+
+def _statistics(case: Case) -> Finding | None:
+    scorer, data = case.scorer, case.data
+    if layers := suspects.batch_statistics(scorer.policy):
+        return "BatchNorm", f"{_name(layers)} uses the statistics of whichever rows it is given"
+    if case.history.in_training_mode.get("BatchNorm"):
+        return "BatchNorm", "it was in training mode in the collector, and is not in the loss"
+    for key in suspects.rewritten_inputs(scorer.policy):
+        if not all(map(torch.equal, leaves(data, [key]), leaves(case.score.data, [key]))):
+            return NORMALISATION, f"the policy writes over {key!r}, so the loss changes it twice"
+    if not torch.equal(case.rescored(), case.rescored(passes=2)):
+        return NORMALISATION, "each call changes the policy's state, and so its next answer"
+    if not is_recurrent(scorer.policy) and len(data) >= 4:
+        half = scorer.score(data[: len(data) // 2]).log_ratio
+        rest = torch.zeros_like(case.score.log_ratio)
+        rest[: len(half)] = (half - case.score.log_ratio[: len(half)]).nan_to_num()
+        if case.beyond_rounding(rest).any():
+            return NORMALISATION, "a row's score depends on the other rows of its batch"
+    return None
+
+
+def _order(case: Case) -> Finding | None:
+    if not is_recurrent(case.scorer.policy) or case.data.get("is_init", None) is None:
+        return None
+    steps = case.data.copy().set("is_init", torch.zeros_like(case.data.get("is_init")))
+    alone = dataclasses.replace(case.scorer, recurrent=False).score(steps)
+    if case.beyond_rounding(alone.log_ratio).any():
+        return None
+    return "recurrent policy on shuffled rows", "each row is right when run from its stored state"
+
+
+def _since_collection(case: Case) -> Finding | None:
+    rollout, off = case.history.rollout, case.off.cpu()
+    if rollout is None:
+        return None
+    if rollout.stale(case.data)[off].any():
+        return "stale buffer rows", "some of those rows are from the rollout before this one"
+    inputs, choices = rollout.changed(case.data)
+    if inputs[off].all() and not choices[off].any():
+        return "changed observations", "those rows have the collected action, but other inputs"
+    if (inputs & choices)[off].all() and not (inputs | choices)[~off].all():
+        return "stale buffer rows", "those rows are not from this rollout, and its own are right"
+    if names := rollout.changed_buffers():
+        return NORMALISATION, f"the policy's {names[0]!r} has changed since the collection"
+    return None
+
+
+def _actions(case: Case) -> Finding | None:
+    rows = case.off if case.inconsistent is None else case.inconsistent
+    if not rows.any():
+        return None
+    scorer, data = case.scorer, case.data
+    later = suspects.action_rewriters(case.history.acting_policy, scorer.action_keys)
+    if noises := [module for module in later if isinstance(module, suspects.NOISES)]:
+        return "exploration noise", f"{_name(noises)} changes the action after it is scored"
+    own = scorer.score_stored_parameters(data) or case.score
+    if (own.log_ratio.abs().amax(-1) <= case.tolerance.tanh)[rows].all():
+        return "saturated TanhNormal", "those actions are too near a bound for tanh to be undone"
+    on_bound, tied = torch.zeros_like(rows), torch.zeros_like(rows)
+    for key, space in suspects.safe_bounds(scorer.policy).items():
+        action = data.get(key)
+        on_bound |= per_row((action <= space.low) | (action >= space.high), data).any(-1)
+    if on_bound[rows].all():
+        return "safe=True clipping", "every one of those actions lies on a bound of the spec"
+    for action in leaves(data, scorer.action_keys):
+        if action.is_floating_point():
+            action = per_row(action, data)
+            extreme = (action == action.amin(0)) | (action == action.amax(0))
+            tied |= (extreme & (extreme.sum(0) > 2)).any(-1)
+    if tied[rows].all() and not tied.all():
+        return "clipped actions", "those rows, unlike the others, share an extreme action"
+    if later:
+        return "changed actions", f"{_name(later)} rewrites the action after it is scored"
+    return None
+
+
+def _lag(case: Case) -> Finding | None:
+    history, inconsistent = case.history, case.inconsistent
+    if inconsistent is not None and inconsistent.any():
+        return None
+    if history.lag_expected:
+        return "lag", "the collector acts on older weights than the loss's"
+    if not history.has_passed or history.rollout is None or inconsistent is None:
+        return None
+    if any(new.any() for new in history.rollout.changed(case.data)):
+        return None
+    return "lag", "the rows are as collected, and were right until the weights changed"
+
+
+def _name(modules: list[Any]) -> str:
+    return type(modules[0]).__name__

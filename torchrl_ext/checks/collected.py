@@ -1,0 +1,121 @@
+"""Remember a rollout as it was collected, and recognise its rows in a minibatch.
+
+Rows are told by their contents, since an added index would change the user's data.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.checks.scoring import Scorer, leaves
+from torchrl_ext.value.signals import TRAJ_IDS, next_key, real_rows
+
+# Fewer features can only make rows look alike, which hides a change and never invents one.
+_MAX_FEATURES = 256
+
+
+class Prints(NamedTuple):
+    """Fingerprints of each row's parts. A sum of them is the fingerprint of the parts together."""
+
+    inputs: np.ndarray
+    context: np.ndarray
+    action: np.ndarray
+    log_prob: np.ndarray
+
+    @property
+    def choice(self) -> np.ndarray:
+        return self.action + self.log_prob
+
+
+def fingerprints(scorer: Scorer, data: TensorDictBase) -> Prints:
+    inputs = [key for key in scorer.policy.in_keys if key != "is_init"]  # samplers set that
+    context = [*map(next_key, inputs), TRAJ_IDS]
+    groups = (inputs, context, scorer.action_keys, scorer.log_prob_keys)
+    real = real_rows(data)
+    rows = slice(None) if real is None else real.flatten().cpu().numpy()
+    return Prints(*(_fingerprint(data, keys, salt)[rows] for salt, keys in enumerate(groups)))
+
+
+class Collected:
+    """What is kept of a rollout, from before any op could change it."""
+
+    def __init__(self, scorer: Scorer, rollout: TensorDictBase, earlier: Collected | None) -> None:
+        self._scorer, self._rollout = scorer, rollout
+        self._prints = fingerprints(scorer, rollout)
+        self._earlier = None if earlier is None else earlier.choices()
+        self._action_shapes = _row_shapes(rollout, scorer.action_keys)
+        self._buffers = {name: each.clone() for name, each in scorer.policy.named_buffers()}
+
+    def choices(self) -> np.ndarray:
+        return self._prints.choice
+
+    def release(self) -> None:
+        """Let go of the rollout itself, which may be large."""
+        self._rollout = None
+
+    def overwritten(self, minibatch: TensorDictBase) -> Tensor:
+        """Mark the rows that were collected with another action."""
+        then, now = self._prints, fingerprints(self._scorer, minibatch)
+        moved = np.zeros(len(now.action), dtype=bool)
+        unchanged = _among(sum(now[:3]), sum(then[:3]))
+        if not unchanged.all() and (
+            _row_shapes(minibatch, self._scorer.action_keys) == self._action_shapes
+        ):
+            moved |= _among(now.inputs + now.context, then.inputs + then.context)
+            known = _among(now.inputs, then.inputs)
+            moved |= known & ~_among(now.inputs + now.action, then.inputs + then.action)
+            if not np.array_equal(fingerprints(self._scorer, self._rollout).action, then.action):
+                moved |= ~known & ~_among(now.choice, then.choice)
+            moved &= ~unchanged & ~self._from_earlier(now)
+        return torch.from_numpy(moved)
+
+    def stale(self, minibatch: TensorDictBase) -> Tensor:
+        """Mark the rows that are not this rollout's, and are the one's before."""
+        return torch.from_numpy(self._from_earlier(fingerprints(self._scorer, minibatch)))
+
+    def changed(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """Mark the rows whose inputs, and those whose action and log-probability, are new."""
+        then, now = self._prints, fingerprints(self._scorer, minibatch)
+        new = ~_among(now.inputs, then.inputs), ~_among(now.choice, then.choice)
+        return torch.from_numpy(new[0]), torch.from_numpy(new[1])
+
+    def changed_buffers(self) -> list[str]:
+        now = dict(self._scorer.policy.named_buffers())
+        return [name for name, old in self._buffers.items() if not torch.equal(old, now[name])]
+
+    def _from_earlier(self, now: Prints) -> np.ndarray:
+        if self._earlier is None:
+            return np.zeros(len(now.action), dtype=bool)
+        return _among(now.choice, self._earlier) & ~_among(now.choice, self._prints.choice)
+
+
+def _row_shapes(data: TensorDictBase, keys: list[NestedKey]) -> list[torch.Size]:
+    return [leaf.shape[data.batch_dims :] for leaf in leaves(data, keys)]
+
+
+def _among(values: Any, known: Any) -> np.ndarray:
+    known = np.sort(known)
+    return known[np.searchsorted(known, values).clip(max=len(known) - 1)] == values
+
+
+def _fingerprint(data: TensorDictBase, keys: list[NestedKey], salt: int) -> np.ndarray:
+    rows = data.batch_size.numel()
+    total = np.zeros(rows, dtype=np.uint64)
+    for place, leaf in enumerate(leaves(data, keys)):
+        flat = leaf.detach().reshape(rows, -1)
+        if flat.shape[1] > _MAX_FEATURES:
+            flat = flat[:, :: flat.shape[1] // _MAX_FEATURES + 1]
+        bits = flat.float().cpu().numpy().view(np.uint32)
+        total += bits @ _multipliers(salt, place)[: bits.shape[1]]
+    return total
+
+
+@functools.cache
+def _multipliers(*seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(2**64, size=_MAX_FEATURES, dtype=np.uint64)

@@ -1,0 +1,1 @@
+"""Say what a trainer will do, and list its traps."""

@@ -1,0 +1,123 @@
+"""The traps of a trainer that learns from a replay buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensordict import unravel_key
+from torchrl.data import PrioritizedSampler
+from torchrl.trainers import LogScalar
+
+from torchrl_ext import _host
+from torchrl_ext.checks.explain.finding import Finding
+from torchrl_ext.checks.explain.loop import Loop
+from torchrl_ext.checks.explain.table import warm_up_lost
+from torchrl_ext.replay import replay_ops
+
+THROTTLE = "ThrottledOptimizerHook(train_freq=...).register(trainer)"
+MANY_ROLLOUTS = 100_000
+
+
+def findings(loop: Loop) -> Iterator[Finding]:
+    if loop.throttle is None:
+        yield from _rate(loop)
+        if not loop.remote:
+            yield from _storing(loop)
+            yield from _resuming(loop)
+    yield from _targets(loop)
+    yield from _logs(loop)
+
+
+def _storing(loop: Loop) -> Iterator[Finding]:
+    trainer, stepper = loop.trainer, loop.trainer.optimization_stepper
+    late = any(op.stage == "pre_epoch" for op in loop.extends)
+    if late and loop.owned and loop.pacer is None:
+        yield Finding("the collector's buffer", "the trainer's own extend will crash.", THROTTLE)
+    elif late and not loop.owned and (lost := warm_up_lost(loop)):
+        yield Finding("lost warm-up", f"the first {lost:,} transitions are never stored.", THROTTLE)
+    if loop.copies > 1:
+        yield Finding("repeated rows", f"each transition is stored {loop.copies} times.", THROTTLE)
+    if isinstance(loop.sampler, PrioritizedSampler) and not (
+        replay_ops(trainer, "update_priority", "post_loss")
+        if stepper is None
+        else getattr(stepper, "updates_replay_priority", False)
+    ):
+        yield Finding("frozen priorities", "no update changes the buffer's priorities.", THROTTLE)
+
+
+def _rate(loop: Loop) -> Iterator[Finding]:
+    trainer, steps = loop.trainer, loop.trainer.optim_steps_per_batch
+    if trainer.async_collection:
+        yield Finding(
+            "no rate limit",
+            "the updates per transition depend on the machine, and a dead collector hangs the run.",
+            THROTTLE,
+        )
+    if loop.makes_passes and steps is not None and steps > 0:
+        yield Finding("sampler runs out", "the end of each pass cuts the updates short.", THROTTLE)
+    if trainer.frame_skip > 1 and loop.collector.init_random_frames > 0:
+        yield Finding(
+            "warm-up in two units",
+            f"the trainer counts frame_skip={trainer.frame_skip} and the collector does not, so "
+            "updates start while actions are still random.",
+            THROTTLE,
+        )
+
+
+def _targets(loop: Loop) -> Iterator[Finding]:
+    trainer, given = loop.trainer, loop.trainer.target_net_updater
+    stepped = [updater for updater, _ in loop.target_steps]
+    own_code = loop.own_stepper or loop.unknown("post_optim", "post_epoch", "post_steps")
+    if given is not None and given not in stepped and not own_code:
+        yield Finding(
+            "unused target updater",
+            "no op steps trainer.target_net_updater.",
+            "TargetSyncHook(every=..., unit=...).register(trainer)",
+        )
+    if loop.pacer is not None and loop.pacer.interval is not None:
+        return
+    delay = getattr(trainer.optimization_stepper, "policy_update_delay", 1) * loop.accumulation
+    if delay > 1 and any(stage == "post_optim" for _, stage in loop.target_steps):
+        what = "the weights change" if loop.accumulation > 1 else "the actor is updated"
+        yield Finding(
+            "targets move too often",
+            f"they step on every call of the stepper, but {what} on one in {delay}.",
+            f"TargetSyncHook(every={delay}, unit='updates').register(trainer)",
+        )
+
+
+def _logs(loop: Loop) -> Iterator[Finding]:
+    trainer, env = loop.trainer, loop.env
+    key = unravel_key(getattr(trainer, "episode_reward_key", "reward_sum"))
+    logged = [
+        unravel_key(op.function.key)
+        for op in _host.ops(trainer, "pre_steps_log", "post_optim_log")
+        if isinstance(op.function, LogScalar)
+    ]
+    known = hasattr(env, "observation_keys") and not loop.unknown("batch_process")
+    if (
+        known
+        and unravel_key(("next", key)) in logged
+        and key not in env.observation_keys + env.reward_keys
+    ):
+        yield Finding(
+            "missing episode returns",
+            f"the trainer logs {key!r}, which the environment does not give, and will crash.",
+            f"env.append_transform(RewardSum(['reward'], [{key!r}]))",
+        )
+    if loop.pacer is None and loop.rows and trainer.total_frames / loop.rows > MANY_ROLLOUTS:
+        yield Finding("growing logs", "the trainer keeps every logged value in memory.", THROTTLE)
+
+
+def _resuming(loop: Loop) -> Iterator[Finding]:
+    trainer = loop.trainer
+    saved = "replay_buffer" in _host.registered_modules(trainer)
+    if trainer.checkpoint is None and trainer.save_trainer_file is not None and not saved:
+        yield Finding(
+            "incomplete checkpoints",
+            "save_trainer_file alone leaves out the buffer and HardUpdate's counter.",
+            THROTTLE,
+        )
+    anneals = getattr(trainer, "greedy_module", None) is not None
+    if trainer.checkpoint is not None and anneals and loop.pacer is None:
+        yield Finding("epsilon on resuming", "it is annealed twice for the saved frames.", THROTTLE)

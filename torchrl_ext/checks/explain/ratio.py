@@ -1,0 +1,61 @@
+"""The causes of a wrong likelihood ratio that can be seen before any data is collected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchrl.objectives import LossModule, PPOLoss
+from torchrl.objectives.value import VTrace
+
+from torchrl_ext.checks import suspects
+from torchrl_ext.checks.causes import FIXES, NORMALISATION
+from torchrl_ext.checks.explain.finding import Finding
+from torchrl_ext.checks.explain.loop import Loop
+from torchrl_ext.checks.lag import collects_asynchronously
+from torchrl_ext.checks.scoring import heads, scorer_of_trainer
+from torchrl_ext.value.critic import is_recurrent
+
+
+def findings(loop: Loop) -> Iterator[Finding]:
+    try:
+        scorer = scorer_of_trainer(loop.trainer)
+    except TypeError:  # no distribution, and so no ratio
+        return
+    actor, acting = scorer.policy, getattr(loop.collector, "policy", None)
+    vtrace = any(isinstance(each.source.estimator, VTrace) for each in loop.estimations)
+    has_ratio = vtrace or isinstance(loop.loss, PPOLoss)
+    later = suspects.action_rewriters(acting, scorer.action_keys)
+    noisy = any(isinstance(module, suspects.NOISES) for module in later)
+    shuffled = is_recurrent(actor) and loop.shuffles_steps and isinstance(loop.loss, LossModule)
+    causes = {
+        "missing log-probability": (
+            has_ratio and any(not head.return_log_prob for head in heads(acting or actor)),
+            "the collector stores none for the ratio to compare with",
+        ),
+        "dropout": (suspects.active_dropout(actor), "the loss scores with another mask"),
+        "BatchNorm": (suspects.batch_statistics(actor), "a score depends on the other rows"),
+        NORMALISATION: (
+            suspects.rewritten_inputs(actor) or suspects.running_normalisers(actor),
+            "the loss sees other inputs than the collector did",
+        ),
+        "init_random_frames": (
+            loop.collector.init_random_frames > 0,
+            "the first update is on random actions, with a stored log-probability of 0",
+        ),
+        "safe=True clipping": (
+            suspects.clipping_heads(actor),
+            "a clipped action keeps the log-probability of the unclipped one",
+        ),
+        "exploration noise" if noisy else "changed actions": (
+            later,
+            "the action is changed after it is scored",
+        ),
+        "recurrent policy on shuffled rows": (shuffled, "the loss runs it across unrelated rows"),
+        "lag": (
+            collects_asynchronously(loop.trainer) and not vtrace,
+            "an asynchronous collector acts on older weights",
+        ),
+    }
+    for cause, (shown, why) in causes.items():
+        if shown:
+            yield Finding(cause, f"{why}, so the policy gradient is wrong.", FIXES[cause])

@@ -1,0 +1,154 @@
+"""Put a trainer's loop into words, a row for each choice."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torchrl.data import SamplerWithoutReplacement
+from torchrl.objectives import HardUpdate
+from torchrl.objectives.value import GAE, ValueEstimatorBase
+
+from torchrl_ext.checks.explain.loop import Estimation, Loop
+from torchrl_ext.checks.ratio_check import LogProbCheckHook
+from torchrl_ext.checks.target_kl import TargetKLHook
+from torchrl_ext.hook import hooks_of
+from torchrl_ext.value.estimate import is_stock, normalizes
+from torchrl_ext.value.fast_gae import FastGAE
+from torchrl_ext.value.stage import key_name
+from torchrl_ext.words import amount
+
+_WHEN = {"rollout": "once per rollout", "epoch": "before every epoch", "minibatch": "per minibatch"}
+
+
+def describe(loop: Loop) -> list[tuple[str, str]]:
+    rows = [("rollout", _rollout(loop))]
+    for each in loop.estimations:
+        label = key_name(each.source.keys.advantage)
+        rows.append((label, f"{_when(each)}, by {_estimator(each)}"))
+        if each.reaches_loss:
+            rows.append(("normalised", _normalised(loop, each)))
+    rows += [("updates", _updates(loop)), ("each transition", _uses(loop))]
+    rows.append(("stored", _stored(loop)))
+    if loop.target_steps:
+        rows.append(("target", _target(loop)))
+    if loop.estimations:
+        checked = hooks_of(loop.trainer, LogProbCheckHook)
+        rows.append(("ratio", "checked on each rollout" if checked else "not checked"))
+    return rows
+
+
+def _rollout(loop: Loop) -> str:
+    if loop.trainer.async_collection:
+        return "collected in the background"
+    return "of no fixed size" if loop.rows is None else amount(loop.rows, "transitions")
+
+
+def _when(each: Estimation) -> str:
+    if not each.reaches_loss:
+        return f"{_WHEN[each.per]} but too late for the buffer"
+    in_loss = each.per == "minibatch" and (each.hooked or each.source.from_loss)
+    return "in the loss, on each minibatch" if in_loss else _WHEN[each.per]
+
+
+def _estimator(each: Estimation) -> str:
+    estimator = each.source.estimator
+    if not isinstance(estimator, ValueEstimatorBase):
+        return f"{getattr(estimator, '__name__', type(estimator).__name__)}, of unknown settings"
+    rates = [name for name in ("gamma", "lmbda") if hasattr(estimator, name)]
+    settings = ", ".join(f"{name}={float(getattr(estimator, name)):.6g}" for name in rates)
+    text = f"{type(estimator).__name__}({settings})"
+    if not each.hooked or type(estimator) is FastGAE:
+        return text
+    if type(estimator) is GAE:
+        return f"{text}, run as FastGAE"
+    why = "it is not GAE" if is_stock(estimator) else "a subclass may do anything"
+    return f"{text}, not run as FastGAE since {why}"
+
+
+def _normalised(loop: Loop, each: Estimation) -> str:
+    places, loss = [], loop.loss
+    if normalizes(each.source.estimator):
+        places.append(
+            f"over the {'minibatch' if each.per == 'minibatch' else 'rollout'}, by the estimator"
+        )
+    if each.takes_normalization:
+        places.append("over the rollout, once, by the hook")
+    elif each.source.writes(getattr(getattr(loss, "tensor_keys", None), "advantage", None)):
+        if getattr(loss, "normalize_advantage", False):
+            places.append("over each minibatch, by the loss")
+        if getattr(loss, "advantage_norm", None) is not None:
+            places.append("by the loss's running scale")
+    stock = type(loss).__module__.startswith("torchrl.") and is_stock(each.source.estimator)
+    return ", then ".join(places) or ("no" if stock else "no, unless your own code does it")
+
+
+def _updates(loop: Loop) -> str:
+    trainer, updates = loop.trainer, loop.updates
+    if loop.throttle is not None:
+        schedule = loop.pacer.timeline.schedule
+        text = f"{amount(loop.rate, 'updates')} per transition"
+        if updates is not None:
+            text = f"{amount(updates, 'updates')} per rollout ({text})"
+        text += f", after the first {amount(schedule.learning_starts, 'transitions')}"
+    elif trainer.async_collection:
+        text = "as many as the machine has time for"
+    elif updates is None:
+        text = "no fixed number per rollout"
+    else:
+        text = f"{'at least ' if loop.has_pieces else ''}{amount(updates, 'updates')} per rollout"
+        text += f", in {amount(trainer.num_epochs, 'epochs')}"
+    if loop.batch_size is not None:
+        size = amount(loop.batch_size, "rows" if loop.rows_are_transitions else "sequences")
+        text += f", on {'about ' if loop.has_pieces else ''}{size} each"
+    for hook in hooks_of(trainer, TargetKLHook):
+        text += f"; they stop early when the KL exceeds {hook.target_kl:g}"
+    return text
+
+
+def _uses(loop: Loop) -> str:
+    if loop.uses is None:
+        return "is used an unknown number of times"
+    whole = loop.buffer is None and loop.windows is None
+    exact = whole or (loop.passes is not None and loop.pass_rows == loop.rows)
+    order = "in shuffled rows" if loop.shuffles_steps else "in time order"
+    if loop.buffer is not None and not isinstance(loop.sampler, SamplerWithoutReplacement):
+        order = f"drawn by a {type(loop.sampler).__name__}"
+    mean = "" if exact and loop.uses == math.floor(loop.uses) else " on average"
+    return f"is used {amount(loop.uses, 'times')}{mean}, {order}"
+
+
+def _stored(loop: Loop) -> str:
+    if loop.buffer is None:
+        return "nothing: there is no replay buffer"
+    if loop.value is not None:
+        return "the current rollout, and nothing older"
+    if not loop.copies:
+        return "nothing, unless your own code fills the buffer"
+    late = (
+        loop.store is None
+        and not loop.owned
+        and any(op.stage == "pre_epoch" for op in loop.extends)
+    )
+    which = "every transition after warm-up" if late and warm_up_lost(loop) else "every transition"
+    text = f"{which}, {'once' if loop.copies == 1 else amount(loop.copies, 'times')}"
+    size: Any = getattr(getattr(loop.buffer, "storage", None), "max_size", None)
+    return f"{text}, in a buffer of {amount(size, 'rows')}" if isinstance(size, int) else text
+
+
+def warm_up_lost(loop: Loop) -> int:
+    """The transitions that are collected before the trainer first runs ``pre_epoch``."""
+    if not loop.rows:
+        return 0
+    rollouts = math.ceil(loop.collector.init_random_frames / (loop.rows * loop.trainer.frame_skip))
+    return max(rollouts - 1, 0) * loop.rows
+
+
+def _target(loop: Loop) -> str:
+    updater = loop.target_steps[0][0]
+    step = "a copy" if isinstance(updater, HardUpdate) else "a step"
+    if hasattr(updater, "eps"):
+        step = f"a step of tau={1 - updater.eps:.6g}"
+    units = zip(loop.target_interval, ("updates", "transitions"), strict=True)
+    known = [f"every {amount(number, unit)}" for number, unit in units if number is not None]
+    return f"{step} {', which is '.join(known) or 'at no fixed interval'}"

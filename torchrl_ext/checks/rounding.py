@@ -1,0 +1,105 @@
+"""How far from 0 a log-ratio can be through rounding alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution
+from torch import Tensor
+from torchrl.modules import TanhNormal
+
+from torchrl_ext.checks.scoring import Score, Scorer, ambient_autocast, leaves, per_row
+from torchrl_ext.checks.untouched import same_random_state
+
+FLOOR = 1e-3
+"""An error below this is never reported: a clip range is a hundred times as wide."""
+
+_SINGLE = 16 * torch.finfo(torch.float32).eps  # sums of many terms round more than once
+_MARGIN = 4
+_TANH_CAP = 5e-3  # in float32, an error above this means that tanh has lost the action
+_SATURATED_SHARE = 0.25  # in half precision a few actions always round to a bound
+
+
+class Tolerance(NamedTuple):
+    """Bounds on the size of each row's log-ratio."""
+
+    forgiven: Tensor
+    tanh: Tensor
+    """What can be put down to a squashed action's lost digits, forgiven or not."""
+
+
+def tolerance(scorer: Scorer, data: TensorDictBase, score: Score) -> Tolerance:
+    eps = _precision(scorer, data, score)
+    size = score.stored.abs().nan_to_num(0, 0).amax(-1)
+    base = FLOOR + _MARGIN * (_network_noise(scorer, data, eps) + eps * size)
+    squashed, on_bound = torch.zeros_like(base), torch.zeros_like(base, dtype=torch.bool)
+    for key, dist in _components(score.dist, scorer.action_keys[0]):
+        if isinstance(dist, TanhNormal):
+            step = eps if eps > _SINGLE else torch.finfo(torch.float32).eps
+            error = per_row(_tanh_error(dist, data.get(key).detach(), step), data).sum(-1)
+            squashed, on_bound = squashed + error, on_bound | error.isinf()
+    coarse = eps > _SINGLE and on_bound.float().mean() < _SATURATED_SHARE
+    return Tolerance(
+        base + (squashed if coarse else squashed.clamp_max(_TANH_CAP)), base + squashed
+    )
+
+
+def _precision(scorer: Scorer, data: TensorDictBase, score: Score) -> float:
+    """The relative error of the coarsest arithmetic that either side is seen to use."""
+    keys = [*scorer.parameter_keys(), *scorer.log_prob_keys]
+    autocast = scorer.autocast or ambient_autocast()
+    dtypes = [] if autocast is None else [autocast[1]]
+    dtypes += [_narrowest(entry) for each in (data, score.data) for entry in leaves(each, keys)]
+    if score.stored.is_cuda:
+        dtypes.append(torch.float16)  # TF32, which cuDNN uses by default, has as many digits
+    return max(_SINGLE, *(torch.finfo(dtype).eps for dtype in dtypes))
+
+
+def _narrowest(entry: Tensor) -> torch.dtype:
+    """A collector's arrays may be wider than the numbers that were put in them."""
+    if entry.is_floating_point() and (entry != entry.flatten()[0]).any():
+        for dtype in (torch.bfloat16, torch.float16):
+            if torch.equal(entry, entry.to(dtype).to(entry.dtype)):
+                return dtype
+    return torch.float32
+
+
+def _network_noise(scorer: Scorer, data: TensorDictBase, eps: float) -> float:
+    """Rounding acts like a small relative change of each weight, so make one and measure."""
+    weights = TensorDict.from_module(scorer.policy) if scorer.weights is None else scorer.weights
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(weight: Tensor) -> Tensor:
+        if not weight.is_floating_point():
+            return weight
+        noise = 2 * torch.rand(weight.shape, generator=generator) - 1
+        return (weight * (1 + eps * noise.to(weight.device))).to(weight.dtype)
+
+    ratios = []
+    for _ in range(2):
+        nudged = dataclasses.replace(scorer, weights=weights.detach().apply(nudge))
+        with same_random_state(scorer.policy):  # or dropout would pass for rounding
+            ratios.append(nudged.score(data).log_ratio)
+    return (ratios[0] - ratios[1]).abs().nan_to_num(0, 0).max().item()
+
+
+def _components(dist: Any, key: NestedKey) -> Iterator[tuple[NestedKey, Any]]:
+    yield from dist.dists.items() if isinstance(dist, CompositeDistribution) else [(key, dist)]
+
+
+def _tanh_error(dist: Any, action: Tensor, eps: float) -> Tensor:
+    """The collector scores a sample before tanh, and the loss recovers it from the rounded action.
+
+    Infinite where the action has rounded to its bound.
+    """
+    low, high, loc, scale = (x.float() for x in (dist.low, dist.high, dist.loc, dist.scale))
+    unit = (2 * action.float() - high - low) / (high - low)
+    step = eps * 2 * torch.maximum(low.abs(), high.abs()) / (high - low)
+    shift = step / (1 - unit.square())
+    error = shift * (((unit.atanh() - loc).abs() + shift) / scale.square() + 2)
+    edge = 2 * step.clamp_min(torch.finfo(torch.float32).resolution)  # where TanhNormal clamps
+    return error.where(1 - unit.abs() > edge, torch.inf)

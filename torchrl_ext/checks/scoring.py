@@ -1,0 +1,226 @@
+"""Score a batch's stored actions under a policy, the way a loss would."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+    set_composite_lp_aggregate,
+)
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import LossModule
+from torchrl.trainers import Trainer
+
+from torchrl_ext.checks.untouched import SameState
+from torchrl_ext.value.signals import real_rows
+
+
+class Score(NamedTuple):
+    log_ratio: Tensor
+    """Now less stored, as ``[real rows, ratios in a row]``."""
+    stored: Tensor
+    dist: Any
+    data: TensorDictBase
+    """The batch as the policy left it."""
+
+
+@dataclass
+class Scorer:
+    """A policy, its keys, and the mode to run it in."""
+
+    policy: Any
+    action_keys: list[NestedKey]
+    log_prob_keys: list[NestedKey]
+    weights: TensorDictBase | None = None
+    recurrent: bool | None = True
+    exploration: Any = ExplorationType.DETERMINISTIC
+    autocast: tuple[str, torch.dtype] | None = None
+    per_ratio_keys: tuple[NestedKey, ...] = ("advantage",)
+    """Entries with one value for each ratio, which tell what a composite's heads are summed to."""
+
+    def missing(self, data: TensorDictBase) -> list[NestedKey]:
+        return [key for key in self.log_prob_keys if data.get(key, None) is None]
+
+    @torch.no_grad()
+    def score(self, data: TensorDictBase, passes: int = 1) -> Score:
+        """Compare the policy's last of ``passes`` with the stored log-probabilities.
+
+        It changes neither ``data`` nor the policy, but may draw random numbers.
+        """
+        with contextlib.ExitStack() as stack:
+            for context in self._modes():
+                stack.enter_context(context)
+            for _ in range(passes):
+                scratch = self._scratch(data)
+                dist = self.policy.get_dist(scratch)
+            parts = _log_probs(dist, data, self.action_keys)
+        return self._compare(parts, data, dist, scratch)
+
+    @torch.no_grad()
+    def score_stored_parameters(self, data: TensorDictBase) -> Score | None:
+        """Score under the distribution that the collector stored, if it stored a valid one."""
+        parts, keys = [], self.parameter_keys()
+        if not keys or any(data.get(key, None) is None for key in keys):
+            return None
+        for head in heads(self.policy):
+            try:
+                parts += _log_probs(head.get_dist(data), data, head.dist_sample_keys)
+            except ValueError:
+                return None
+        return self._compare(parts, data, None, data)
+
+    def parameter_keys(self) -> list[NestedKey]:
+        return [key for head in heads(self.policy) for key in head.in_keys]
+
+    def _modes(self) -> list[Any]:
+        modes = [SameState(self.policy), set_exploration_type(self.exploration)]
+        if self.weights is not None:
+            modes.insert(0, _swapped_in(self.weights, self.policy))
+        if self.recurrent is not None:
+            modes.append(set_recurrent_mode(self.recurrent))
+        autocast = self.autocast or ambient_autocast()
+        if autocast is not None:
+            # Weights that autocast cached here would reach the loss without their gradients.
+            modes.append(torch.autocast(*autocast, cache_enabled=False))
+        return modes
+
+    def _scratch(self, data: TensorDictBase) -> TensorDictBase:
+        scratch = data.copy()
+        for key in self.policy.in_keys:
+            entry = scratch.get(key, None)
+            if entry is not None:
+                scratch.set(key, entry.clone())
+        return scratch
+
+    def _compare(
+        self, now: list[Tensor], data: TensorDictBase, dist: Any, scratch: TensorDictBase
+    ) -> Score:
+        stored = [leaf.detach() for leaf in leaves(data, self.log_prob_keys)]
+        ndim = _shared_dims(now + stored)
+        if len(now) > 1:
+            like = leaves(data, self.per_ratio_keys)
+            ndim = min(ndim, like[0].ndim - 1) if like else ndim
+        new, old = (per_row(_total(parts, ndim), data) for parts in (now, stored))
+        return Score(new - old, old, dist, scratch)
+
+
+def scorer_of_policy(policy: Any) -> Scorer:
+    actor = find_actor(policy)
+    if actor is None:
+        raise TypeError(
+            f"the policy ({type(policy).__name__}) has no distribution to score actions with. "
+            "Pass a ProbabilisticActor, or a TensorDictSequential that holds one."
+        )
+    actions = _key_list(getattr(actor, "dist_sample_keys", None)) or ["action"]
+    log_probs = _key_list(getattr(actor, "log_prob_keys", None)) or ["action_log_prob"]
+    return Scorer(actor, actions, log_probs)
+
+
+def scorer_of_trainer(trainer: Trainer) -> Scorer:
+    """Score with the actor, weights, keys and modes that the trainer's loss would use now."""
+    loss, stepper = trainer.loss_module, trainer.optimization_stepper
+    actor = getattr(loss, "actor_network", None)
+    scorer = scorer_of_policy(
+        getattr(trainer.collector, "policy", None) if actor is None else actor
+    )
+    keys: Any = getattr(loss, "tensor_keys", None)
+    if getattr(keys, "sample_log_prob", None) is not None:
+        scorer.log_prob_keys = _key_list(keys.sample_log_prob)
+        scorer.action_keys = _key_list(getattr(keys, "action", None)) or scorer.action_keys
+    scorer.per_ratio_keys = (getattr(keys, "advantage", "advantage"), getattr(keys, "value", "_"))
+    if isinstance(loss, LossModule):
+        scorer.exploration = loss.deterministic_sampling_mode
+        if scorer.policy is actor:
+            scorer.weights = getattr(loss, "actor_network_params", None)
+    else:
+        scorer.recurrent = None  # only TorchRL's losses are known to turn it on
+    if getattr(stepper, "mixed_precision", False):
+        scorer.autocast = (stepper.device_type, stepper.autocast_dtype)
+    return scorer
+
+
+def find_actor(policy: Any) -> Any:
+    """The part of a policy that ends in its distribution, without any exploration after it."""
+    if hasattr(policy, "get_dist"):
+        return policy
+    parts = list(policy.module) if isinstance(policy, TensorDictSequential) else []
+    while parts and not hasattr(parts[-1], "get_dist"):
+        parts.pop()
+    if len(parts) > 1:
+        return ProbabilisticTensorDictSequential(*parts)
+    return parts[0] if parts else None
+
+
+def heads(policy: nn.Module) -> list[Any]:
+    return [part for part in policy.modules() if isinstance(part, ProbabilisticTensorDictModule)]
+
+
+def ambient_autocast() -> tuple[str, torch.dtype] | None:
+    for device in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return device, torch.get_autocast_dtype(device)
+    return None
+
+
+def leaves(data: TensorDictBase, keys: Any) -> list[Tensor]:
+    """The tensors under those of ``keys`` that ``data`` has."""
+    found: list[Any] = []
+    for key in keys:
+        entry = data.get(key, None)
+        found += entry.values(True, True) if isinstance(entry, TensorDictBase) else [entry]
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+
+
+def per_row(entry: Tensor, data: TensorDictBase) -> Tensor:
+    """Reshape an entry to ``[rows, features]``, without the padding."""
+    entry, real = entry.reshape(data.batch_size.numel(), -1), real_rows(data)
+    return entry if real is None else entry[real.flatten()]
+
+
+@contextlib.contextmanager
+def _swapped_in(weights: TensorDictBase, module: nn.Module) -> Iterator[None]:
+    """Unlike ``with weights.to_module(module)``, this swaps back after an error too."""
+    swap = weights.to_module(module, preserve_module_state=False).__enter__()
+    try:
+        yield
+    finally:
+        swap.__exit__(None, None, None)
+
+
+def _key_list(keys: Any) -> list[NestedKey]:
+    keys = [] if keys is None else keys if isinstance(keys, list) else [keys]
+    return [unravel_key(key) for key in keys]
+
+
+def _log_probs(dist: Any, data: TensorDictBase, keys: list[NestedKey]) -> list[Tensor]:
+    absent = [key for key in keys if data.get(key, None) is None]
+    if absent:
+        raise KeyError(
+            f"the batch has no {absent[0]!r}, the action to score. Keep it in the batch."
+        )
+    if not isinstance(dist, CompositeDistribution):
+        return [dist.log_prob(data.get(keys[0]))]
+    with set_composite_lp_aggregate(False):
+        return list(dist.log_prob(data.select(*keys)).values(True, True))
+
+
+def _shared_dims(parts: list[Tensor]) -> int:
+    agree = [len(set(sizes)) == 1 for sizes in zip(*(part.shape for part in parts), strict=False)]
+    return [*agree, False].index(False)
+
+
+def _total(parts: list[Tensor], ndim: int) -> Any:
+    wide = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
+    sums = [part.flatten(ndim).sum(-1) if part.ndim > ndim else part for part in wide]
+    return sum(sums[1:], sums[0])

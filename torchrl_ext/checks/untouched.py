@@ -1,0 +1,94 @@
+"""Run a policy and leave no trace: not in its statistics, and not in the random state."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+# What every module has: its hooks, submodules and weights. Its buffers are looked at.
+_MACHINERY = frozenset(vars(nn.Module())) - {"_buffers"}
+_PLAIN = frozenset({bool, int, float, str, tuple, type(None)})
+_LIBRARIES = ("builtins", "functools", "torch.", "tensordict.", "torchrl.data")
+
+
+@contextlib.contextmanager
+def same_random_state(module: nn.Module) -> Iterator[None]:
+    """Put back the generators of Python, NumPy, torch and the module's accelerators."""
+    devices = {weight.device for weight in module.parameters() if not weight.is_cpu}
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class SameState:
+    """Puts back what a forward pass can change in a module.
+
+    That is its buffers, frozen weights and attributes, and those of the helper objects that it
+    holds. A deep copy would cover more, but costs as much as several updates.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    def __enter__(self) -> None:
+        for part in self._module.modules():
+            attributes = vars(part)
+            self._containers.append((attributes, attributes.copy()))
+            for name, value in attributes.items():
+                if type(value) not in _PLAIN and name not in _MACHINERY:
+                    self._note(value, depth=2)
+        for weight in self._module.parameters():
+            self._note(weight, depth=0)
+
+    def __exit__(self, *error: object) -> None:
+        for container, saved in self._containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(saved)
+        for array, saved in self._arrays:
+            if not (array == saved).all():
+                array[...] = saved
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+    def _note(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            if not value.requires_grad and not nn.parameter.is_lazy(value):
+                self._arrays.append((value, value.clone()))
+        elif isinstance(value, np.ndarray):
+            self._arrays.append((value, value.copy()))
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif isinstance(value, TensorDictBase):
+            for leaf in value.values(True, True):
+                self._note(leaf, 0)
+        elif not depth:
+            return
+        elif type(value) in (dict, list):
+            self._containers.append((value, value.copy()))
+            for item in value.values() if isinstance(value, dict) else value:
+                if type(item) not in _PLAIN:
+                    self._note(item, depth - 1)
+        elif _is_helper(value):
+            self._note(vars(value), depth)
+
+
+def _is_helper(value: Any) -> bool:
+    own = not isinstance(value, (nn.Module, type)) and hasattr(value, "__dict__")
+    return own and not type(value).__module__.startswith(_LIBRARIES)
