@@ -5,6 +5,8 @@ from torchrl_ext.checks.log_probs import check_log_probs
 from torchrl_ext.checks.ratio_check import LogProbCheckHook
 from torchrl_ext.checks.target_kl import TargetKLHook
 from torchrl_ext.sampling.sampler import TrajectorySampler
+from torchrl_ext.speed.collector import VectorCollector
+from torchrl_ext.speed.update import FastUpdateHook
 from torchrl_ext.throttle.hooks import TargetSyncHook, ThrottledOptimizerHook
 from torchrl_ext.throttle.schedule import UpdateSchedule
 from torchrl_ext.value.fast_gae import FastGAE
@@ -13,6 +15,7 @@ from torchrl_ext.value.hooks import EpochValueHook, InLossValueHook, RolloutValu
 __all__ = [
     "EpochValueHook",
     "FastGAE",
+    "FastUpdateHook",
     "InLossValueHook",
     "LogProbCheckHook",
     "RolloutValueHook",
@@ -21,6 +24,7 @@ __all__ = [
     "ThrottledOptimizerHook",
     "TrajectorySampler",
     "UpdateSchedule",
+    "VectorCollector",
     "check_log_probs",
     "explain",
 ]

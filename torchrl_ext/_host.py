@@ -1,20 +1,29 @@
-"""The only module that touches private names of TorchRL. ``tests/test_host.py`` pins each one."""
+"""The only module that touches private names of TorchRL, TensorDict and torch.
+
+``tests/test_host.py`` pins each one.
+"""
 
 from __future__ import annotations
 
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+from tensordict import TensorDict
 from torch import Generator, Tensor, nn, no_grad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl._utils import seed_generator
 from torchrl.data import (
     ReplayBuffer,
     RoundRobinWriter,
     SamplerWithoutReplacement,
     TensorDictMaxValueWriter,
 )
+from torchrl.data.replay_buffers.storages import _collate_id
 from torchrl.envs import ExplorationType
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import TargetNetUpdater
@@ -92,6 +101,10 @@ def suspend_ops(trainer: Trainer, *stages: str) -> Callable[[], None]:
     saved = {STAGES[stage]: getattr(trainer, STAGES[stage]) for stage in stages}
     vars(trainer).update({name: [] for name in saved})
     return lambda: vars(trainer).update(saved)
+
+
+def run_post_loss(trainer: Trainer, batch: Any) -> None:
+    trainer._post_loss_hook(batch)
 
 
 def is_unsynchronised(collector: Any) -> bool:
@@ -274,3 +287,147 @@ class ScoredActor(nn.Module):
 
     def log_prob(self, sample: None) -> Tensor:
         return self.scores
+
+
+DispatchMode: Any = TorchDispatchMode
+CONVERT = torch.ops.aten._to_copy
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that an operator changes in place."""
+    declared = op._schema.arguments
+    values = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    if values.get("training"):  # BatchNorm's operators do not declare it
+        names += ["running_mean", "running_var"]
+    entries = [values.get(name) for name in names]
+    flat = [x for entry in entries for x in (entry if isinstance(entry, list) else [entry])]
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments]
+
+
+def out_variant(op: Any, ignoring: Sequence[str]) -> tuple[Any, list[str]]:
+    """The overload that does the same into given tensors, and their names. None if there is none.
+
+    It may lack the arguments in ``ignoring``.
+    """
+
+    def inputs(overload: Any, ignored: Sequence[str]) -> list[tuple[str, str]]:
+        declared = overload._schema.arguments
+        return [(x.name, str(x.type)) for x in declared if not x.is_out and x.name not in ignored]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        outs = [each for each in other._schema.arguments if each.is_out]
+        # A generated one only calls the plain operator, and copies.
+        real = outs and torch.Tag.generated not in other.tags
+        if real and inputs(other, ()) in (inputs(op, ()), inputs(op, ignoring)):
+            return other, [each.name for each in outs]
+    return None, []
+
+
+def is_observed(optimizer: Any) -> bool:
+    """Whether a hook waits for ``optimizer.step()``, or a scheduler for its first call."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    wrapper = vars(optimizer).get("step")
+    waits = wrapper is not None and not (
+        hasattr(wrapper, "_wrapped_by_lr_sched") and hasattr(optimizer, "_opt_called")
+    )
+    return waits or any((*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+
+
+@no_grad()
+def fused_adam(weights: list[Tensor], states: list[Any], group: Mapping[str, Any]) -> None:
+    steps, means, squares = (
+        [each[key] for each in states] for key in ("step", "exp_avg", "exp_avg_sq")
+    )
+    torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    gradients = [weight.grad for weight in weights]
+    kernel(weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)
+
+
+def contents_of(storage: Any) -> Any:
+    return getattr(storage, "_storage", None)
+
+
+def does_nothing_more(buffer: ReplayBuffer) -> bool:
+    """Whether a buffer only copies rows in and out, in this process."""
+    extras = buffer._prefetch, buffer._pin_memory, buffer._sample_unit, buffer.shared
+    tracked = buffer.writer.tracks_generations or len(buffer.storage._attached_entities) > 1
+    return not (any(extras) or tracked) and buffer._collate_fn is _collate_id
+
+
+def write_cursor(buffer: ReplayBuffer) -> int:
+    return buffer.writer._cursor
+
+
+def note_written(buffer: ReplayBuffer, rows: slice) -> None:
+    writer, storage, count = buffer.writer, buffer.storage, rows.stop - rows.start
+    writer._cursor = rows.stop % storage.max_size
+    writer._write_count += count
+    storage._len = min(storage._len + count, storage.max_size)
+    storage._set_last_cursor(rows)
+    storage._bump_mutation_revision()
+
+
+def note_sampled(buffer: ReplayBuffer, count: int) -> None:
+    buffer._increment_counter("_sample_call_count_value", 1)
+    buffer._increment_counter("_sampled_item_count_value", count)
+
+
+def leaves_of(data: Any, prefix: tuple[str, ...] = ()) -> dict[Any, Tensor] | None:
+    """A TensorDict's tensors by key, quickly. None if it holds anything else."""
+    if type(data) is not TensorDict:
+        return None
+    found = {}
+    for key, entry in data._tensordict.items():
+        if type(entry) is Tensor:
+            found[(*prefix, key) if prefix else key] = entry
+        elif (inner := leaves_of(entry, (*prefix, key))) is None:
+            return None
+        else:
+            found.update(inner)
+    return found
+
+
+def hooks_in(objects: Iterable[Any]) -> list[Any]:
+    """The forward and backward hooks of the modules and tensors among ``objects``, and of all."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
+    for each in objects:
+        if isinstance(each, nn.Module):
+            tables += [getattr(each, f"_{kind}") for kind in kinds]
+        elif isinstance(each, Tensor):
+            tables += [each._backward_hooks or {}, each._post_accumulate_grad_hooks or {}]
+    return [hook for table in tables for hook in table.values()]
+
+
+def entries_of(data: Any) -> Any:
+    """The dictionary in which a TensorDict, or a ``TensorDictParams``, keeps its entries."""
+    return getattr(vars(data).get("_param_td", data), "_tensordict", None)
+
+
+def next_seed(seed: int) -> int:
+    return seed_generator(seed)
+
+
+def assemble(entries: Mapping[Any, Tensor], shape: Sequence[int], **kwargs: Any) -> TensorDict:
+    """Build a TensorDict from entries that are known to fit, at a tenth of the usual cost."""
+    tree: dict[str, Any] = {}
+    for key, entry in entries.items():
+        if isinstance(key, str):
+            tree[key] = entry
+        else:
+            *path, last = key
+            branch = tree
+            for name in path:
+                branch = branch.setdefault(name, {})
+            branch[last] = entry
+    return TensorDict._new_unsafe(tree, torch.Size(shape), **kwargs)

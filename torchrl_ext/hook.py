@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from torchrl_ext import _host
@@ -38,6 +39,12 @@ def check_no_accumulation(trainer: Trainer) -> None:
 
 def accumulation_steps(trainer: Trainer) -> int:
     return getattr(getattr(trainer, "optimization_stepper", None), "gradient_accumulation_steps", 1)
+
+
+def env_of(trainer: Trainer) -> Any:
+    """The collector's TorchRL environment, if it runs one in this process."""
+    env = getattr(trainer.collector, "env", None)
+    return env if isinstance(env, EnvBase) else None
 
 
 def hooks_of(trainer: Trainer, cls: type[Hook]) -> list[Hook]:

@@ -48,6 +48,8 @@ class StockReplay:
         self.extend_ops, self.sample_op = extends, sample
         self.hook: Any = sample.function.__self__
         self.buffer = self.hook.replay_buffer
+        self.direct: Any = None
+        """A quicker way to the buffer, which ``FastUpdateHook`` provides."""
         self._trainer = trainer
         if self.batch_size is None:
             raise ValueError("the replay buffer has no batch size. Build it with batch_size=...")
@@ -59,5 +61,7 @@ class StockReplay:
 
     def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
         """Draw a minibatch. Unlike the stock op, this starts a new pass when one has ended."""
-        sample, device = self.buffer.sample(self.batch_size), self.hook.device
+        size, device = self.batch_size, self.hook.device
+        sample = None if self.direct is None else self.direct.sample(size)
+        sample = self.buffer.sample(size) if sample is None else sample
         return sample if device is None or sample.device == device else sample.to(device)

@@ -10,6 +10,7 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.trainers import UpdateWeights
 
+from torchrl_ext.speed.collector import VectorCollector
 from torchrl_ext.throttle.timeline import Timeline
 
 
@@ -23,13 +24,16 @@ class WeightCopy:
     def __init__(self, stock: UpdateWeights, timeline: Timeline) -> None:
         self._stock, self._timeline = stock, timeline
         self._shared = self._is_shared()
+        self._needs_none = self._shared and isinstance(stock.collector, VectorCollector)
         self._updates = timeline.updates
         self._buffers: list[torch.Tensor] | None = None
 
     def __call__(self) -> None:
         stock = self._stock
         buffers = None if self._shared else self._tensors(parameters=False)
-        if self._updates == self._timeline.updates and (self._shared or self._were_sent(buffers)):
+        # The stock collector also counts the copies, as its policy's version.
+        current = self._updates == self._timeline.updates or self._needs_none
+        if current and (self._shared or self._were_sent(buffers)):
             stock.counter += 1  # its interval stays in rollouts
             return
         stock()
@@ -45,7 +49,7 @@ class WeightCopy:
     def _is_shared(self) -> bool:
         """Whether the collector runs on the very tensors that would be copied."""
         collector, sent = self._stock.collector, self._tensors(parameters=True)
-        if not isinstance(collector, Collector) or sent is None:
+        if not isinstance(collector, (Collector, VectorCollector)) or sent is None:
             return False
         own = {tensor.data_ptr() for tensor in _leaves(collector.policy) or []}
         return all(tensor.data_ptr() in own for tensor in sent)

@@ -129,7 +129,8 @@ class FastGAE(GAE):
         return data.get(self.tensor_keys.value_target)
 
     def _rate(self, rate: Tensor, value: Tensor) -> float | Tensor:
-        if rate.numel() > 1 or self.differentiable or not rate.is_cpu:
+        small = value.numel() < self.__dict__.get("compiled_from", 0)
+        if small or rate.numel() > 1 or self.differentiable or not rate.is_cpu:
             return rate.to(value.device)
         number = rate.item()
         return self.__dict__.get("_unrounded", {}).get(number, number)

@@ -14,7 +14,7 @@ from torch import nn
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import Watcher, check_local
+from torchrl_ext.hook import Watcher, check_local, env_of
 from torchrl_ext.replay import find_replay
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
 from torchrl_ext.value.advice import advise
@@ -179,7 +179,7 @@ def _check_expected_rollout(
 ) -> None:
     """Check the pass before collecting, unless something may yet change the number of rows."""
     collector = trainer.collector
-    rows, env = getattr(collector, "requested_frames_per_batch", 0), getattr(collector, "env", None)
+    rows, env = getattr(collector, "requested_frames_per_batch", 0), env_of(trainer)
     ops = _host.ops(trainer, "batch_process", "pre_epoch")
     if drawer is not None and rows:
         drawer.check_pass(rows)

@@ -13,7 +13,7 @@ from torchrl.objectives import HardUpdate
 from torchrl.trainers import BatchSubSampler, Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import accumulation_steps
+from torchrl_ext.hook import accumulation_steps, env_of
 from torchrl_ext.replay import replay_ops
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.throttle import base as pacing
@@ -48,7 +48,7 @@ class Loop:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.loss, self.collector = trainer, trainer.loss_module, trainer.collector
-        self.env: Any = getattr(self.collector, "env", None)
+        self.env = env_of(trainer)
         self.refusals: list[str] = []
         self.value = self._try(value_hooks.planned)
         self.pacer = self._try(pacing.planned)

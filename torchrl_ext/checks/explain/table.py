@@ -123,6 +123,8 @@ def _stored(loop: Loop) -> str:
         return "nothing: there is no replay buffer"
     if loop.value is not None:
         return "the current rollout, and nothing older"
+    if loop.estimations and loop.copies and loop.rows == loop.buffer.storage.max_size:
+        return f"the current rollout, written {amount(loop.copies, 'times')}"
     if not loop.copies:
         return "nothing, unless your own code fills the buffer"
     late = (
@@ -150,5 +152,9 @@ def _target(loop: Loop) -> str:
     if hasattr(updater, "eps"):
         step = f"a step of tau={1 - updater.eps:.6g}"
     units = zip(loop.target_interval, ("updates", "transitions"), strict=True)
-    known = [f"every {amount(number, unit)}" for number, unit in units if number is not None]
+    known = [
+        f"every {amount(number, unit).removeprefix('1 ')}"
+        for number, unit in units
+        if number is not None
+    ]
     return f"{step} {', which is '.join(known) or 'at no fixed interval'}"

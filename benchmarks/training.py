@@ -1,0 +1,89 @@
+"""Whole training runs in Stable-Baselines3, Tianshou, stock TorchRL and this package.
+
+Each run has a process of its own, with one thread.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+
+from contenders import TASKS
+
+CONTENDERS = {
+    "Stable-Baselines3": "with_baselines",
+    "Tianshou": "with_tianshou",
+    "stock TorchRL": "with_torchrl",
+    "torchrl_ext": "with_torchrl",
+}
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+
+
+def run_here(contender: str, name: str, length: int) -> None:
+    task = TASKS[name]._replace(transitions=length * TASKS[name].transitions)
+    run = importlib.import_module(f"contenders.{CONTENDERS[contender]}").run
+    if contender == "stock TorchRL":
+        run = partial(run, fast=False)
+    importlib.import_module("torch._dynamo")  # or the first optimizer of each would
+    began = time.process_time()
+    updates = run(name, task)
+    if updates != length * task.updates:
+        raise RuntimeError(f"{contender} made {updates} updates, not {length * task.updates}")
+    ended, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    megabytes = peak / (2**20 if sys.platform == "darwin" else 2**10)
+    print(json.dumps({"run": ended - began, "process": ended, "memory": megabytes}))
+
+
+def measure(contender: str, name: str, length: int = 1) -> dict[str, float]:
+    command = [sys.executable, __file__, "--child", contender, name, str(length)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_THREAD)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def spread(values: list[float], digits: str) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:{digits}} ({low:{digits}} to {high:{digits}})"
+
+
+def compare(name: str, rounds: int) -> None:
+    turns = [{each: measure(each, name) for each in CONTENDERS} for _ in range(rounds)]
+    for contender in CONTENDERS:
+        own = [turn[contender] for turn in turns]
+        cells = [spread([TASKS[name].transitions / each["run"] for each in own], ",.0f")]
+        for span in ("run", "process"):
+            ratios = [turn["Stable-Baselines3"][span] / turn[contender][span] for turn in turns]
+            cells.append(spread(ratios, ".2f"))
+        cells.append(f"{statistics.median(each['memory'] for each in own):.0f} MB")
+        print(f"| {name.upper()} | {contender} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--long", action="store_true", help="only memory, over 10 times the run")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        run_here(*args.child[:2], int(args.child[2]))
+    elif args.long:
+        for name in args.tasks:
+            short, long = (measure("torchrl_ext", name, length)["memory"] for length in (1, 10))
+            print(f"{name.upper()}: {short:.0f} MB, and {long:.0f} MB over 10 times the run")
+    else:
+        print("| task | library | transitions/s | speed / SB3 | with imports | peak memory |")
+        print("| --- " * 6 + "|")
+        for name in args.tasks:
+            compare(name, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Step a Gymnasium vector environment, and get whole transitions out of any autoreset mode."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from torchrl_ext.speed.spaces import Observations
+
+
+class Step(NamedTuple):
+    """One step of every environment."""
+
+    observation: list[np.ndarray]
+    next_observation: list[np.ndarray]
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    episode_reward: np.ndarray
+    traj_ids: np.ndarray
+    real: np.ndarray
+    """False where an environment only reset."""
+
+
+class Episodes:
+    """Keeps each environment's observation, return and trajectory id."""
+
+    def __init__(self, env: VectorEnv, observations: Observations) -> None:
+        self._env, self._read = env, observations.read
+        self._mode = _autoreset_mode(env)
+        self.started = False
+        self.next_id = 0
+
+    def reset(self) -> None:
+        count = self._env.num_envs
+        self.observation = self._read(self._env.reset()[0])
+        self._returns, self._ids = np.zeros(count, np.float32), np.zeros(count, np.int64)
+        self._real = np.ones(count, bool)
+        self.renumber(self._real)
+        self.started = True
+
+    def renumber(self, envs: np.ndarray) -> None:
+        first, self.next_id = self.next_id, self.next_id + int(envs.sum())
+        self._ids = self._ids.copy()
+        self._ids[envs] = np.arange(first, self.next_id)
+
+    def step(self, action: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        after = self._read(observation)
+        reward = np.array(reward, np.float32)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        real, done = self._real, terminated | truncated
+        step = Step(
+            self.observation, after, reward, terminated, truncated, self._returns, self._ids, real
+        )
+        self.observation, self._returns = after, self._returns + reward
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._returns[~real], self._real = 0, ~done
+        if not done.any():
+            return step
+        self._returns[done] = 0
+        self.renumber(done)
+        if self._mode is AutoresetMode.DISABLED:
+            fresh = self._read(self._env.reset(options={"reset_mask": done})[0])
+            for new, old in zip(fresh, after, strict=True):
+                new[~done] = old[~done]
+            self.observation = fresh
+        elif self._mode is AutoresetMode.SAME_STEP:
+            self.observation = [each.copy() for each in after]
+            for index in np.flatnonzero(done):
+                for array, final in zip(after, self._read(_final(info, index)), strict=True):
+                    array[index] = final
+        return step
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Vector environments of one task share their metadata, so the attribute is the safer source.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(
+            f"{type(env.unwrapped).__name__} does not say when it resets, so its final "
+            "observations cannot be told from first ones. Set its metadata['autoreset_mode']."
+        )
+    # These can be reset one by one before they would do it themselves, which wastes no step. An
+    # AsyncVectorEnv without shared memory would reset a second time, and wrappers lose count.
+    resettable = type(env) is SyncVectorEnv or (type(env) is AsyncVectorEnv and env.shared_memory)
+    mode = AutoresetMode(mode)
+    return AutoresetMode.DISABLED if resettable and mode is AutoresetMode.NEXT_STEP else mode
+
+
+def _final(info: dict[str, Any], index: Any) -> Any:
+    if "final_obs" not in info:
+        raise KeyError(
+            "the environment resets in the step that ends an episode, but gives no "
+            "info['final_obs'] to bootstrap from. Have it give one, as Gymnasium's own do."
+        )
+    return _row(info["final_obs"], index)
+
+
+def _row(batch: Any, index: Any) -> Any:
+    if isinstance(batch, dict):
+        return {name: _row(entry, index) for name, entry in batch.items()}
+    return batch[index]

@@ -1,0 +1,92 @@
+"""Translate between a Gymnasium space and the tensors that TorchRL's ``GymWrapper`` would give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import NestedKey
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, OneHot, TensorSpec, Unbounded
+
+
+class Observations:
+    """A space's entries as arrays, each under its key."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._leaves = list(_leaves(space, ()))
+        self.keys: list[NestedKey] = [
+            path if len(path) > 1 else (*path, "observation")[0] for path, _ in self._leaves
+        ]
+        self.has_discrete = any(isinstance(leaf, spaces.Discrete) for _, leaf in self._leaves)
+        self.one_hot = True
+
+    def read(self, observation: Any) -> list[np.ndarray]:
+        """Copy an observation, batched or not: environments may reuse their arrays."""
+        arrays = []
+        for path, space in self._leaves:
+            entry = observation
+            for name in path:
+                entry = entry[name]
+            array = np.array(entry, dtype=space.dtype)
+            if self.one_hot and isinstance(space, spaces.Discrete):
+                array = (array[..., None] - space.start == np.arange(space.n)).astype(np.int64)
+            arrays.append(array)
+        return arrays
+
+
+def _leaves(space: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(space, spaces.Dict):
+        for name, inner in space.items():
+            yield from _leaves(inner, (*path, name))
+    elif isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiBinary)):
+        yield path, space
+    else:
+        raise unsupported(f"a {type(space).__name__} observation space")
+
+
+class Actions:
+    """Turns a policy's actions into the environment's."""
+
+    def __init__(self, space: Any, envs: int) -> None:
+        if not isinstance(space, (spaces.Box, spaces.Discrete)):
+            raise unsupported(f"a {type(space).__name__} action space")
+        self._space: Any = space
+        self._envs = envs
+        self.one_hot = False
+
+    def accepts(self, action: Tensor) -> bool:
+        """Whether the action has a shape that fits. That also tells its encoding."""
+        if isinstance(self._space, spaces.Discrete):
+            self.one_hot = action.shape == (self._envs, self._space.n)
+        return self.one_hot or action.shape == (self._envs, *self._space.shape)
+
+    def spec(self) -> TensorSpec:
+        space, shape = self._space, (self._envs, *self._space.shape)
+        if isinstance(space, spaces.Discrete):
+            n = int(space.n)
+            return (
+                OneHot(n, (*shape, n), dtype=torch.long) if self.one_hot else Categorical(n, shape)
+            )
+        low, high = (torch.from_numpy(bound).expand(shape) for bound in (space.low, space.high))
+        if not (space.bounded_below | space.bounded_above).any():
+            return Unbounded(shape, dtype=low.dtype)
+        return Bounded(low, high, shape, dtype=low.dtype)
+
+    def write(self, action: Tensor) -> np.ndarray:
+        """A copy, since an environment may clip its actions in place."""
+        array = action.numpy(force=True)
+        if isinstance(self._space, spaces.Discrete):
+            return (
+                array.argmax(-1) if self.one_hot else array.astype(np.int64)
+            ) + self._space.start
+        return array.astype(self._space.dtype)
+
+
+def unsupported(what: str) -> ValueError:
+    return ValueError(
+        f"VectorCollector does not support {what}. Use torchrl.collectors.Collector, which does."
+    )
