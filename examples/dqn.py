@@ -4,7 +4,6 @@ import argparse
 import copy
 import math
 import shutil
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -14,25 +13,47 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces, wrappers
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from matplotlib.figure import Figure
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.checkpoint import Checkpoint, CheckpointError
-from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import EnvBase, GymWrapper, RewardSum, SerialEnv
+from torchrl.collectors import BaseCollector, Collector
+from torchrl.data import Categorical, LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import (
+    ExplorationType,
+    GymWrapper,
+    RewardSum,
+    set_exploration_type,
+)
 from torchrl.modules import MLP, EGreedyModule, QValueActor
 from torchrl.objectives import DQNLoss, HardUpdate
 from torchrl.record import TensorboardLogger
 from torchrl.trainers.algorithms import DQNTrainer
 
-from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook, explain
+from torchrl_ext import (
+    FastUpdateHook,
+    TargetSyncHook,
+    ThrottledOptimizerHook,
+    VectorCollector,
+    explain,
+)
 
 # With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
-LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE = 2.3e-3, 64, 100_000
-FINAL_EPSILON, ANNEALING_TRANSITIONS = 0.04, 8_000
+SETTINGS = {"learning_rate": 2.3e-3, "batch_size": 64, "final_epsilon": 0.04, "annealing": 8_000}
+TASK_SETTINGS = {
+    "Acrobot-v1": {
+        "learning_rate": 6.3e-4,
+        "batch_size": 128,
+        "final_epsilon": 0.1,
+        "annealing": 12_000,
+    },
+}
+BUFFER_SIZE = 100_000
+VALIDATION_SEED, EVALUATION_SEED = 9_000, 9_500
 VALIDATION_INTERVAL, VALIDATION_EPISODES, EVALUATION_EPISODES = 2_500, 5, 20
+SEEDS_PER_RUN = 10_000  # each environment, in training and in evaluation, has one of its own
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
 
@@ -59,6 +80,7 @@ def parse_args() -> argparse.Namespace:
     add("--target-sync-unit", choices=units, default=units[0], help="of --target-sync-every")
     add("--num-envs", type=int, default=1, help="environments that step together")
     add("--resume", action="store_true", help="go on from the checkpoint of this --env and --seed")
+    add("--stock", action="store_true", help="use TorchRL's own collector and update")
     add("--seed", type=int, default=0, help="for the network and the environments")
     add("--total-frames", type=int, default=50_000, help="rounded up to whole rollouts")
     add("--device", default="cpu", help="where the network runs")
@@ -110,8 +132,24 @@ def make_gym(name: str) -> gym.Env:
     return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
 
 
-def make_env(name: str) -> EnvBase:
-    return GymWrapper(make_gym(name), categorical_action_encoding=True)
+def make_envs(args: argparse.Namespace, count: int, **kwargs: AutoresetMode) -> SyncVectorEnv:
+    return SyncVectorEnv([partial(make_gym, args.env)] * count, **kwargs)
+
+
+def make_collector(args: argparse.Namespace, policy: nn.Module, **settings: int) -> BaseCollector:
+    env, seed = (
+        make_envs(args, args.num_envs, autoreset_mode=AutoresetMode.DISABLED),
+        args.seed * SEEDS_PER_RUN,
+    )
+    if not args.stock:
+        collector = VectorCollector(env, policy, **settings)
+        collector.set_seed(seed)
+        return collector
+    env = GymWrapper(env, categorical_action_encoding=True).append_transform(RewardSum())
+    env.set_seed(seed)
+    return Collector(
+        env, policy, policy_device=args.device, auto_register_policy_transforms=False, **settings
+    )
 
 
 class EpisodeReturns:
@@ -136,14 +174,19 @@ class EpisodeReturns:
 
 
 @torch.no_grad()
+@set_exploration_type(ExplorationType.DETERMINISTIC)
 def evaluate(actor: QValueActor, args: argparse.Namespace, seed: int, count: int) -> np.ndarray:
     """Return the returns of fresh episodes, in which the policy takes its best action."""
-    with torch.random.fork_rng():  # seeding an environment also seeds torch
-        env = make_env(args.env).to(args.device)
-        env.set_seed(seed)
-        episodes = [env.rollout(sys.maxsize, actor) for _ in range(count)]
+    env = make_envs(args, count)
+    observation, _ = env.reset(seed=args.seed * SEEDS_PER_RUN + seed)
+    returns, running = np.zeros(count), np.ones(count, bool)
+    while running.any():
+        data = TensorDict(observation=observation, batch_size=[count], device=args.device)
+        observation, reward, *ends, _ = env.step(actor(data)["action"].cpu().numpy())
+        returns += reward * running
+        running &= ~np.logical_or(*ends)
     env.close()
-    return np.array([episode["next", "reward"].sum().item() for episode in episodes])
+    return returns
 
 
 class BestNetwork:
@@ -163,7 +206,7 @@ class BestNetwork:
 
     def validate(self) -> None:
         frames = self.state["checked"] = self.trainer.collected_frames
-        score = evaluate(self.actor, self.args, self.args.seed + 2, VALIDATION_EPISODES).mean()
+        score = evaluate(self.actor, self.args, VALIDATION_SEED, VALIDATION_EPISODES).mean()
         if score >= self.state["score"]:
             weights = copy.deepcopy(self.actor.state_dict())
             self.state.update(frames=frames, score=score.item(), weights=weights)
@@ -189,29 +232,23 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
 
 
 def make_trainer(args: argparse.Namespace) -> tuple[DQNTrainer, QValueActor]:
-    make = partial(make_env, args.env)
-    env = make() if args.num_envs == 1 else SerialEnv(args.num_envs, make)
-    env = env.append_transform(RewardSum())
-    env.set_seed(args.seed)
-
-    observations, spec = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
+    settings, env = SETTINGS | TASK_SETTINGS.get(args.env, {}), make_gym(args.env)
+    observations, spec = env.observation_space.shape[0], Categorical(int(env.action_space.n))
+    env.close()
     network = MLP(observations, spec.space.n, num_cells=[256, 256], activation_class=nn.ReLU)
     actor = QValueActor(network, in_keys=["observation"], spec=spec).to(args.device)
-    greedy = EGreedyModule(spec, 1.0, FINAL_EPSILON, ANNEALING_TRANSITIONS, device=args.device)
+    greedy = EGreedyModule(
+        spec, 1.0, settings["final_epsilon"], settings["annealing"], device=args.device
+    )
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
     loss.make_value_estimator(gamma=0.99)
 
     # Updates run between rollouts, so a rollout is no longer than the interval between them.
     rollout = max(1, args.train_freq // args.num_envs) * args.num_envs
     total_frames = math.ceil(args.total_frames / rollout) * rollout
-    collector = Collector(
-        env,
-        TensorDictSequential(actor, greedy),
-        frames_per_batch=rollout,
-        total_frames=total_frames,
-        init_random_frames=args.learning_starts,
-        policy_device=args.device,
-        auto_register_policy_transforms=False,
+    policy = TensorDictSequential(actor, greedy)
+    collector = make_collector(
+        args, policy, frames_per_batch=rollout, init_random_frames=args.learning_starts
     )
     storage = LazyTensorStorage(max(BUFFER_SIZE, rollout), device=args.device)
     trainer = DQNTrainer(
@@ -220,9 +257,9 @@ def make_trainer(args: argparse.Namespace) -> tuple[DQNTrainer, QValueActor]:
         frame_skip=1,
         optim_steps_per_batch=1,  # the throttle overrides it
         loss_module=loss,
-        optimizer=torch.optim.Adam(loss.parameters(), lr=LEARNING_RATE),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["learning_rate"]),
         clip_norm=10.0,
-        replay_buffer=TensorDictReplayBuffer(storage=storage, batch_size=BATCH_SIZE),
+        replay_buffer=TensorDictReplayBuffer(storage=storage, batch_size=settings["batch_size"]),
         target_net_updater=HardUpdate(loss),
         greedy_module=greedy,
         logger=TensorboardLogger(args.run_dir.name, log_dir=str(args.log_dir)),
@@ -254,6 +291,8 @@ def main() -> None:
     )
     throttle.register(trainer)
     TargetSyncHook(every=args.target_sync_every, unit=args.target_sync_unit).register(trainer)
+    if not args.stock:
+        FastUpdateHook().register(trainer)
     print(explain(trainer))
 
     if args.resume:
@@ -271,11 +310,11 @@ def main() -> None:
 
     trainer.logger.experiment.close()
     print(f"\n{throttle.transitions:,} transitions, {throttle.updates:,} updates")
-    last = evaluate(actor, args, args.seed + 1, EVALUATION_EPISODES)
+    last = evaluate(actor, args, EVALUATION_SEED, EVALUATION_EPISODES)
     print(f"The last network's return: {last.mean():.1f} ± {last.std():.1f}")
     best.validate()
     actor.load_state_dict(best.state["weights"])
-    returns = evaluate(actor, args, args.seed + 1, EVALUATION_EPISODES)
+    returns = evaluate(actor, args, EVALUATION_SEED, EVALUATION_EPISODES)
     print(f"The best network on validation was that after {best.state['frames']:,} transitions")
     print(
         f"Evaluation return: {returns.mean():.1f} ± {returns.std():.1f} ({len(returns)} episodes)"

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,41 +11,55 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces, wrappers
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 from matplotlib.figure import Figure
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
+from torchrl.collectors import BaseCollector, Collector
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import (
-    EnvBase,
     ExplorationType,
     GymWrapper,
     RewardSum,
-    SerialEnv,
     set_exploration_type,
 )
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 from torchrl.record import TensorboardLogger
 from torchrl.trainers import LRSchedulerHook
 from torchrl.trainers.algorithms import PPOTrainer
 
 from torchrl_ext import (
     EpochValueHook,
+    FastUpdateHook,
     InLossValueHook,
     LogProbCheckHook,
     RolloutValueHook,
     TargetKLHook,
+    VectorCollector,
     explain,
 )
 
 HOOKS = {"rollout": RolloutValueHook, "epoch": EpochValueHook, "in-loss": InLossValueHook}
 NUM_ENVS = 8
-FRAMES_PER_BATCH = 1024
-SETTINGS = {"learning_rate": 1e-3, "gamma": 0.98, "lmbda": 0.9}
+FRAMES_PER_BATCH, MINIBATCH_SIZE, EPOCHS = 1024, 256, 10
+SETTINGS = {
+    "learning_rate": 1e-3,
+    "gamma": 0.98,
+    "lmbda": 0.9,
+    "reward_scale": 1,
+    "normalize": False,
+}
 TASK_SETTINGS = {
     "Acrobot-v1": {"gamma": 0.99, "lmbda": 0.95},
     "Pendulum-v1": {"learning_rate": 3e-3, "gamma": 0.9},
+    "Hopper-v5": {"gamma": 0.99, "lmbda": 0.95, "reward_scale": 0.03, "normalize": True},
 }
-EVALUATION_EPISODES = 20
+EVALUATION_EPISODES, EVALUATION_SEED = 20, 9_500
+SEEDS_PER_RUN = 10_000  # each environment, in training and in evaluation, has one of its own
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
 
@@ -61,6 +74,7 @@ def parse_args() -> argparse.Namespace:
     add("--env", default="CartPole-v1", help="a Gymnasium task, discrete or continuous")
     add("--advantages", choices=list(HOOKS), default="epoch", help="when they are computed")
     add("--target-kl", type=float, help="a rollout's updates end when the KL exceeds this")
+    add("--stock", action="store_true", help="use TorchRL's own collector and update")
     add("--seed", type=int, default=0, help="for the networks and the environments")
     add("--total-frames", type=int, default=100_000, help="rounded up to whole rollouts")
     add("--device", default="cpu", help="where the networks run")
@@ -80,9 +94,12 @@ def parse_args() -> argparse.Namespace:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            make_gym(args.env).close()
+            args.task = make_gym(args.env)
+            args.task.close()
     except (gym.error.Error, ImportError, ValueError, NotImplementedError) as error:
         parser.error(f"--env {args.env}: {error}")
+    args.settings = SETTINGS | TASK_SETTINGS.get(args.env, {})
+    args.statistics = RunningMeanStd(shape=args.task.observation_space.shape)
     args.run_dir = args.log_dir / f"{args.env.replace('/', '-')}_{args.advantages}_{args.seed}"
     try:
         args.run_dir.mkdir(parents=True, exist_ok=True)
@@ -103,19 +120,41 @@ def make_gym(name: str) -> gym.Env:
     return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
 
 
-def make_env(name: str) -> EnvBase:
-    return GymWrapper(make_gym(name), categorical_action_encoding=True)
+def make_env(args: argparse.Namespace, training: bool) -> gym.Env:
+    env = make_gym(args.env)
+    if args.settings["normalize"]:
+        # In the environment, so that the rollout stores what the policy saw.
+        env = wrappers.NormalizeObservation(env)
+        env.obs_rms, env.update_running_mean = args.statistics, training
+    return env
 
 
-def make_networks(env: EnvBase, device: str) -> tuple[ProbabilisticActor, TensorDictModule]:
-    observations = env.observation_spec["observation"].shape[-1]
+def make_collector(args: argparse.Namespace, policy: nn.Module, **settings: int) -> BaseCollector:
+    parts = [partial(make_env, args, training=True)] * NUM_ENVS
+    env, seed = (
+        SyncVectorEnv(parts, autoreset_mode=AutoresetMode.DISABLED),
+        args.seed * SEEDS_PER_RUN,
+    )
+    if not args.stock:
+        collector = VectorCollector(env, policy, **settings)
+        collector.set_seed(seed)
+        return collector
+    env = GymWrapper(env, categorical_action_encoding=True).append_transform(RewardSum())
+    env.set_seed(seed)
+    return Collector(
+        env, policy, policy_device=args.device, auto_register_policy_transforms=False, **settings
+    )
+
+
+def make_networks(env: gym.Env, device: str) -> tuple[ProbabilisticActor, TensorDictModule]:
+    [observations] = env.observation_space.shape
     mlp = partial(MLP, observations, num_cells=[64, 64], activation_class=nn.Tanh)
-    if env.action_spec.dtype.is_floating_point:
-        actions = env.action_spec.shape[-1]
+    if isinstance(env.action_space, spaces.Box):
+        [actions] = env.action_space.shape
         network = nn.Sequential(mlp(actions), AddStateIndependentNormalScale(actions))
         keys, distribution = ["loc", "scale"], IndependentNormal
     else:
-        network = mlp(env.action_spec.space.n)
+        network = mlp(int(env.action_space.n))
         keys, distribution = ["logits"], torch.distributions.Categorical
     actor = ProbabilisticActor(
         TensorDictModule(network, ["observation"], keys),
@@ -143,14 +182,19 @@ class EpisodeReturns:
 
 
 @torch.no_grad()
+@set_exploration_type(ExplorationType.DETERMINISTIC)
 def evaluate(actor: ProbabilisticActor, args: argparse.Namespace) -> np.ndarray:
     """Return the returns of fresh episodes, in which the policy takes its most likely action."""
-    env = make_env(args.env).to(args.device)
-    env.set_seed(args.seed + 1)
-    with set_exploration_type(ExplorationType.DETERMINISTIC):
-        episodes = [env.rollout(sys.maxsize, actor) for _ in range(EVALUATION_EPISODES)]
+    env = SyncVectorEnv([partial(make_env, args, training=False)] * EVALUATION_EPISODES)
+    observation, _ = env.reset(seed=args.seed * SEEDS_PER_RUN + EVALUATION_SEED)
+    returns, running = np.zeros(env.num_envs), np.ones(env.num_envs, bool)
+    while running.any():
+        data = TensorDict(observation=observation, batch_size=[env.num_envs], device=args.device)
+        observation, reward, *ends, _ = env.step(actor(data)["action"].cpu().numpy())
+        returns += reward * running
+        running &= ~np.logical_or(*ends)
     env.close()
-    return np.array([episode["next", "reward"].sum().item() for episode in episodes])
+    return returns
 
 
 def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> Path:
@@ -172,27 +216,42 @@ def main() -> None:
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
     torch.manual_seed(args.seed)
 
-    env = SerialEnv(NUM_ENVS, partial(make_env, args.env)).append_transform(RewardSum())
-    env.set_seed(args.seed)
-    actor, critic = make_networks(env, args.device)
-
-    rollouts = math.ceil(args.total_frames / FRAMES_PER_BATCH)
-    trainer = PPOTrainer.from_env(
-        env,
-        actor=actor,
-        critic=critic,
+    actor, critic = make_networks(args.task, args.device)
+    # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
+    loss = ClipPPOLoss(
+        actor,
+        critic,
+        loss_critic_type="l2",
+        critic_coeff=0.5,
+        entropy_bonus=False,
+        normalize_advantage=True,
+    )
+    settings, rollouts = args.settings, math.ceil(args.total_frames / FRAMES_PER_BATCH)
+    trainer = PPOTrainer(
+        collector=make_collector(args, actor, frames_per_batch=FRAMES_PER_BATCH),
         total_frames=rollouts * FRAMES_PER_BATCH,
-        frames_per_batch=FRAMES_PER_BATCH,
-        minibatch_size=256,
-        num_epochs=10,
-        # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
-        loss_kwargs={"loss_critic_type": "l2", "critic_coeff": 0.5, "entropy_bonus": False},
-        collector_kwargs={"policy_device": args.device, "storing_device": args.device},
+        frame_skip=1,
+        loss_module=loss,
+        gae=GAE(gamma=settings["gamma"], lmbda=settings["lmbda"], value_network=critic),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["learning_rate"]),
+        clip_norm=1.0,
+        replay_buffer=TensorDictReplayBuffer(
+            storage=LazyTensorStorage(FRAMES_PER_BATCH, device=args.device),
+            sampler=SamplerWithoutReplacement(),
+            batch_size=MINIBATCH_SIZE,
+        ),
+        num_epochs=EPOCHS,
+        optim_steps_per_batch=None,
         logger=TensorboardLogger(args.run_dir.name, log_dir=str(args.log_dir)),
         log_interval=0,
         enable_logging=False,
-        **SETTINGS | TASK_SETTINGS.get(args.env, {}),
     )
+
+    def prepare(rollout: TensorDictBase) -> TensorDictBase:
+        rollout["next", "reward"] *= settings["reward_scale"]
+        return rollout.to(args.device)
+
+    trainer.register_op("batch_process", prepare)
     decay = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 1.0, 0.0, total_iters=rollouts)
     LRSchedulerHook(decay).register(trainer)
     curve = EpisodeReturns(trainer)
@@ -202,6 +261,8 @@ def main() -> None:
     LogProbCheckHook().register(trainer)
     if args.target_kl is not None:
         TargetKLHook(args.target_kl).register(trainer)
+    if not args.stock and args.advantages != "in-loss":  # its minibatches vary too much to trace
+        FastUpdateHook().register(trainer)
     print(explain(trainer))
 
     trainer.train()

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,18 +11,17 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces, wrappers
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from matplotlib.figure import Figure
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
-from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.collectors import BaseCollector, Collector
+from torchrl.data import Bounded, LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import (
-    EnvBase,
     ExplorationType,
     GymWrapper,
     RewardSum,
-    SerialEnv,
     set_exploration_type,
 )
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
@@ -31,11 +29,12 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from torchrl.record import TensorboardLogger
 from torchrl.trainers.algorithms import SACTrainer
 
-from torchrl_ext import ThrottledOptimizerHook, explain
+from torchrl_ext import FastUpdateHook, ThrottledOptimizerHook, VectorCollector, explain
 
 # With the flags' defaults, these are RL Zoo's settings for Pendulum-v1.
 LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE, TAU = 1e-3, 256, 1_000_000, 0.005
-EVALUATION_EPISODES = 20
+EVALUATION_EPISODES, EVALUATION_SEED = 20, 9_500
+SEEDS_PER_RUN = 10_000  # each environment, in training and in evaluation, has one of its own
 MAX_EPISODE_STEPS = 1000  # for tasks without a time limit of their own
 
 
@@ -52,6 +51,7 @@ def parse_args() -> argparse.Namespace:
     add("--gradient-steps", type=int, default=1, help="updates in a group")
     add("--learning-starts", type=int, default=100, help="transitions of random warm-up")
     add("--num-envs", type=int, default=1, help="environments that step together")
+    add("--stock", action="store_true", help="use TorchRL's own collector and update")
     add("--seed", type=int, default=0, help="for the networks and the environments")
     add("--total-frames", type=int, default=20_000, help="rounded up to whole rollouts")
     add("--device", default="cpu", help="where the networks run")
@@ -93,8 +93,24 @@ def make_gym(name: str) -> gym.Env:
     return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
 
 
-def make_env(name: str) -> EnvBase:
-    return GymWrapper(make_gym(name))
+def make_envs(args: argparse.Namespace, count: int, **kwargs: AutoresetMode) -> SyncVectorEnv:
+    return SyncVectorEnv([partial(make_gym, args.env)] * count, **kwargs)
+
+
+def make_collector(args: argparse.Namespace, policy: nn.Module, **settings: int) -> BaseCollector:
+    env, seed = (
+        make_envs(args, args.num_envs, autoreset_mode=AutoresetMode.DISABLED),
+        args.seed * SEEDS_PER_RUN,
+    )
+    if not args.stock:
+        collector = VectorCollector(env, policy, **settings)
+        collector.set_seed(seed)
+        return collector
+    env = GymWrapper(env).append_transform(RewardSum())
+    env.set_seed(seed)
+    return Collector(
+        env, policy, policy_device=args.device, auto_register_policy_transforms=False, **settings
+    )
 
 
 class EpisodeReturns:
@@ -113,14 +129,19 @@ class EpisodeReturns:
 
 
 @torch.no_grad()
+@set_exploration_type(ExplorationType.DETERMINISTIC)
 def evaluate(actor: ProbabilisticActor, args: argparse.Namespace) -> np.ndarray:
     """Return the returns of fresh episodes, in which the policy takes its most likely action."""
-    env = make_env(args.env).to(args.device)
-    env.set_seed(args.seed + 1)
-    with set_exploration_type(ExplorationType.DETERMINISTIC):
-        episodes = [env.rollout(sys.maxsize, actor) for _ in range(EVALUATION_EPISODES)]
+    env = make_envs(args, EVALUATION_EPISODES)
+    observation, _ = env.reset(seed=args.seed * SEEDS_PER_RUN + EVALUATION_SEED)
+    returns, running = np.zeros(env.num_envs), np.ones(env.num_envs, bool)
+    while running.any():
+        data = TensorDict(observation=observation, batch_size=[env.num_envs], device=args.device)
+        observation, reward, *ends, _ = env.step(actor(data)["action"].cpu().numpy())
+        returns += reward * running
+        running &= ~np.logical_or(*ends)
     env.close()
-    return np.array([episode["next", "reward"].sum().item() for episode in episodes])
+    return returns
 
 
 def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> Path:
@@ -137,13 +158,10 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
 
 
 def make_trainer(args: argparse.Namespace) -> tuple[SACTrainer, ProbabilisticActor]:
-    make = partial(make_env, args.env)
-    env = make() if args.num_envs == 1 else SerialEnv(args.num_envs, make)
-    env = env.append_transform(RewardSum())
-    env.set_seed(args.seed)
-
-    observations, spec = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
-    actions, spec = spec.shape[-1], spec.to(args.device)
+    env = make_gym(args.env)
+    [observations], [actions] = env.observation_space.shape, env.action_space.shape
+    spec = Bounded(env.action_space.low, env.action_space.high, (actions,), device=args.device)
+    env.close()
     mlp = partial(MLP, num_cells=[256, 256], activation_class=nn.ReLU, device=args.device)
     network = nn.Sequential(mlp(observations, 2 * actions), NormalParamExtractor())
     actor = ProbabilisticActor(
@@ -160,14 +178,8 @@ def make_trainer(args: argparse.Namespace) -> tuple[SACTrainer, ProbabilisticAct
     # Updates run between rollouts, so a rollout is no longer than the interval between them.
     rollout = max(1, args.train_freq // args.num_envs) * args.num_envs
     total_frames = math.ceil(args.total_frames / rollout) * rollout
-    collector = Collector(
-        env,
-        actor,
-        frames_per_batch=rollout,
-        total_frames=total_frames,
-        init_random_frames=args.learning_starts,
-        policy_device=args.device,
-        auto_register_policy_transforms=False,
+    collector = make_collector(
+        args, actor, frames_per_batch=rollout, init_random_frames=args.learning_starts
     )
     storage = LazyTensorStorage(max(BUFFER_SIZE, rollout), device=args.device)
     trainer = SACTrainer(
@@ -201,6 +213,8 @@ def main() -> None:
         learning_starts=args.learning_starts,
     )
     throttle.register(trainer)
+    if not args.stock:
+        FastUpdateHook().register(trainer)
     print(explain(trainer))
 
     trainer.train()

@@ -96,6 +96,6 @@ class Actor:
             ) from problem
         outputs = next(iter(fitting.values()))
         self.actions.accepts(outputs["action"])
-        one_hot = self.actions.one_hot if len(fitting) > 1 else next(iter(fitting))
+        one_hot = not self.actions.are_indices if len(fitting) > 1 else next(iter(fitting))
         self.observations.one_hot, outputs = one_hot, fitting[one_hot]
         return {key: torch.zeros_like(each) for key, each in outputs.items()}

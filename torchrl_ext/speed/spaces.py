@@ -58,6 +58,10 @@ class Actions:
         self._envs = envs
         self.one_hot = False
 
+    @property
+    def are_indices(self) -> bool:
+        return isinstance(self._space, spaces.Discrete) and not self.one_hot
+
     def accepts(self, action: Tensor) -> bool:
         """Whether the action has a shape that fits. That also tells its encoding."""
         if isinstance(self._space, spaces.Discrete):
