@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import inspect
 import math
 import warnings
@@ -110,6 +112,39 @@ def run_post_loss(trainer: Trainer, batch: Any) -> None:
 def is_unsynchronised(collector: Any) -> bool:
     """Whether a distributed collector was built with ``sync=False``."""
     return getattr(collector, "_sync", None) is False
+
+
+def request_rollout(collector: Any, worker: int, random: bool) -> None:
+    """Have one process of a ``MultiCollector`` store a rollout, and answer on ``queue_out``."""
+    collector.pipes[worker].send((None, "continue_random" if random else "continue"))
+
+
+def break_write_lock(buffer: ReplayBuffer) -> None:
+    """Free a shared buffer's lock, in case a process died while it held it."""
+    buffer._write_lock.acquire(timeout=1)
+    with contextlib.suppress(ValueError):  # another thread was quicker
+        buffer._write_lock.release()
+
+
+def step_learner(trainer: Trainer, steps: int) -> None:
+    """Have the Ray learner make some updates, and log them as the trainer's loop would."""
+    receipt = trainer._execution_backend.step(steps)
+    trainer._optim_count += receipt.optim_steps
+    counted = {"optim_steps": trainer._optim_count} if trainer.auto_log_optim_steps else {}
+    log(trainer, receipt.metrics.flatten_keys(".").to_dict() | counted)
+
+
+def publish_weights(trainer: Trainer, force: bool) -> None:
+    trainer._publish_execution_weights(force=force)
+
+
+def call_in_learners(trainer: Trainer, function: Callable[[Any], None]) -> None:
+    actors = trainer._execution_backend._actors
+    importlib.import_module("ray").get([each.__ray_call__.remote(function) for each in actors])
+
+
+def log(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    trainer._log(**values)
 
 
 def registered_modules(trainer: Trainer) -> dict[str, Any]:

@@ -8,24 +8,68 @@ from typing import Any, TypeVar
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
-from torchrl_ext import _host
+from torchrl_ext import _host, checkpoints
 
-Hook = TypeVar("Hook")
+FORMAT_VERSION = 1
+Kind = TypeVar("Kind")
 
 
-class Watcher(TrainerHookBase):
+class Hook(TrainerHookBase):
+    """A hook of this package. Unless it says otherwise, its state is only a format version."""
+
+    def __init__(self) -> None:
+        self._trainer: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the hook."""
+        return {"format_version": FORMAT_VERSION}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` saved, or raise and change nothing."""
+        self._check_state(state_dict)
+
+    def _check_state(self, state_dict: Mapping[str, Any]) -> None:
+        check_format(state_dict, type(self).__name__, FORMAT_VERSION)
+
+    def _check_new(self, trainer: Trainer, only: type | None) -> None:
+        if self._trainer is not None:
+            raise ValueError("this hook is already registered. Build one for each trainer.")
+        if only is not None and hooks_of(trainer, only):
+            raise ValueError(f"the trainer already has a {only.__name__}, and takes only one.")
+
+    def _attach(self, trainer: Trainer, name: str) -> None:
+        trainer.register_module(name, self)
+        self._trainer = trainer
+        checkpoints.guard(trainer, name, self.state_dict, self._check_state)
+
+
+class Watcher(Hook):
     """A hook whose ops never change a batch."""
+
+
+def check_is_trainer(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"register needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
 
 
 def check_local(trainer: Trainer) -> None:
     """Refuse what is not a trainer that runs its own updates."""
-    if not isinstance(trainer, Trainer):
-        raise TypeError(f"register needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
+    check_is_trainer(trainer)
     if trainer.learner_backend != "local":
         raise ValueError(
-            f"learner_backend={trainer.learner_backend!r} runs its epochs out of a hook's reach. "
-            "Use learner_backend='local'."
+            f"learner_backend={trainer.learner_backend!r} runs its updates out of this hook's "
+            "reach. Use learner_backend='local', which works with a RayCollector too."
         )
+
+
+def rollout_size(trainer: Trainer) -> int | None:
+    """The transitions in each rollout that the collector yields, if that is fixed."""
+    collector = trainer.collector
+    if getattr(collector, "trajs_per_batch", None):
+        return None
+    if hasattr(collector, "remote_collectors"):
+        return collector.frames_per_batch
+    return getattr(collector, "requested_frames_per_batch", None)
 
 
 def check_no_accumulation(trainer: Trainer) -> None:
@@ -47,7 +91,7 @@ def env_of(trainer: Trainer) -> Any:
     return env if isinstance(env, EnvBase) else None
 
 
-def hooks_of(trainer: Trainer, cls: type[Hook]) -> list[Hook]:
+def hooks_of(trainer: Trainer, cls: type[Kind]) -> list[Kind]:
     modules = _host.registered_modules(trainer).values()
     return [module for module in modules if isinstance(module, cls)]
 

@@ -63,10 +63,6 @@ class TestEitherHook:
         add(make_trainer(), hook)
         refused_at_register(make_trainer(), hook, "already registered")
 
-    def test_asynchronous_collection(self, make):
-        trainer = make_trainer(owned=True, async_collection=True)
-        refused_at_register(trainer, make(), "async_collection=False")
-
     def test_not_a_trainer(self, make):
         with pytest.raises(TypeError, match="Trainer, got dict"):
             make().register({})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -10,9 +9,7 @@ from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
 from torchrl_ext.checks.scoring import scorer_of_trainer
-from torchrl_ext.hook import Watcher, check_format, check_local, hooks_of
-
-FORMAT_VERSION = 1
+from torchrl_ext.hook import Watcher, check_local
 
 
 class RatioHook(Watcher):
@@ -21,24 +18,10 @@ class RatioHook(Watcher):
     _rank: int
     """Its place among such hooks."""
 
-    def __init__(self) -> None:
-        self._trainer: Any = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Only a format version: nothing that the hook does depends on an earlier run."""
-        return {"format_version": FORMAT_VERSION}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Check the format version."""
-        check_format(state_dict, type(self).__name__, FORMAT_VERSION)
-
     def _register(self, trainer: Trainer, name: str) -> None:
         hook = type(self).__name__
         check_local(trainer)
-        if self._trainer is not None:
-            raise ValueError("this hook is already registered. Build one for each trainer.")
-        if hooks_of(trainer, type(self)):
-            raise ValueError(f"the trainer already has a {hook}, and takes only one.")
+        self._check_new(trainer, type(self))
         loss = trainer.loss_module
         keys = getattr(loss, "tensor_keys", None)
         on_policy = hasattr(keys, "advantage") and hasattr(keys, "sample_log_prob")
@@ -48,8 +31,7 @@ class RatioHook(Watcher):
                 "hook: it is for on-policy losses, such as ClipPPOLoss."
             )
         scorer_of_trainer(trainer)
-        trainer.register_module(name, self)
-        self._trainer = trainer
+        self._attach(trainer, name)
         trainer.register_op("process_optim_batch", self._minibatch)
         trainer.register_op("pre_epoch_log", self._go_last)
 

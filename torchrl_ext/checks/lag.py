@@ -7,6 +7,7 @@ from torchrl.objectives.value import VTrace
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.throttle.background import is_asynchronous
 from torchrl_ext.value.adopt import LossEstimator, estimator_in
 from torchrl_ext.value.hooks import planned
 
@@ -14,7 +15,7 @@ from torchrl_ext.value.hooks import planned
 def collects_asynchronously(trainer: Trainer) -> bool:
     collector = trainer.collector
     return (
-        trainer.async_collection
+        is_asynchronous(trainer)
         or isinstance(collector, (MultiAsyncCollector, AsyncBatchedCollector))
         or _host.is_unsynchronised(collector)
     )

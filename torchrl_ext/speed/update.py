@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -12,21 +11,20 @@ from torchrl.trainers import (
     DefaultOptimizationStepper,
     OptimizerHook,
     Trainer,
-    TrainerHookBase,
 )
 
 from torchrl_ext import _host
-from torchrl_ext.hook import check_format, check_local, hooks_of
+from torchrl_ext.hook import Hook, check_local
 from torchrl_ext.speed.direct import DirectAccess
 from torchrl_ext.speed.optimizer import fuse
 from torchrl_ext.speed.stepper import FastStepper
 from torchrl_ext.throttle import base as pacing
+from torchrl_ext.throttle.background import is_asynchronous
+from torchrl_ext.throttle.remote import is_remote
 from torchrl_ext.value import hooks as value_hooks
 
-FORMAT_VERSION = 1
 
-
-class FastUpdateHook(TrainerHookBase):
+class FastUpdateHook(Hook):
     """Make the trainer's updates with less overhead, and the same results to float tolerance.
 
     The loss, its backward pass and the gradient clipping are recorded once and then replayed, and
@@ -38,7 +36,7 @@ class FastUpdateHook(TrainerHookBase):
     """
 
     def __init__(self) -> None:
-        self._trainer: Any = None
+        super().__init__()
         self._started = False
         self._stock: Any = None
 
@@ -50,25 +48,13 @@ class FastUpdateHook(TrainerHookBase):
             name: Its name in checkpoints.
         """
         check_local(trainer)
-        if self._trainer is not None:
-            raise ValueError("this hook is already registered. Build one for each trainer.")
-        if hooks_of(trainer, FastUpdateHook):
-            raise ValueError("the trainer already has a FastUpdateHook, and takes only one.")
-        trainer.register_module(name, self)
-        self._trainer = trainer
+        self._check_new(trainer, FastUpdateHook)
+        self._attach(trainer, name)
         # After the setup stage, so that every other hook finds the trainer as it was built.
         trainer.register_op("pre_optim_steps", self._start)
         trainer.register_op("shutdown", self._stop)
         if type(getattr(trainer, "greedy_module", None)) is EGreedyModule:
             _host.insert_op(trainer, "post_steps", 0, self._skip_finished_annealing)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Only a format version: traces are made anew in each run."""
-        return {"format_version": FORMAT_VERSION}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Check the format version."""
-        check_format(state_dict, "FastUpdateHook", FORMAT_VERSION)
 
     def _start(self) -> None:
         if self._started:
@@ -99,10 +85,11 @@ class FastUpdateHook(TrainerHookBase):
 
 
 def _replays(trainer: Trainer) -> list[Any]:
-    """The buffers that this package's hooks store to and sample from."""
+    """The buffers that this package's hooks store to and sample from, alone and locally."""
     plan, pacer = value_hooks.planned(trainer), pacing.planned(trainer)
     stores = [plan and plan.store, pacer and pacer.throttle and pacer.throttle.store]
-    return [store.replay for store in stores if store]
+    replays = [] if is_asynchronous(trainer) else [store.replay for store in stores if store]
+    return [replay for replay in replays if not is_remote(replay.buffer)]
 
 
 def obstacle(trainer: Trainer) -> str | None:

@@ -6,22 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchrl.trainers import Trainer, TrainerHookBase
+from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import check_format, hooks_of
+from torchrl_ext.hook import Hook, check_is_trainer, hooks_of
 from torchrl_ext.throttle import wiring
 from torchrl_ext.throttle.pacer import Pacer
 from torchrl_ext.throttle.timeline import Timeline
 
-FORMAT_VERSION = 1
 
-
-class PacingHook(TrainerHookBase):
+class PacingHook(Hook):
     """Each hook saves the counts, so either can be added to a checkpoint of the other."""
 
     def __init__(self) -> None:
-        self._trainer: Trainer | None = None
+        super().__init__()
         self._pacer: Pacer | None = None
         self._timeline = Timeline()
         self._saved_settings: dict[str, Any] | None = None
@@ -31,27 +29,31 @@ class PacingHook(TrainerHookBase):
         """The hook's settings and counts, as plain numbers and strings."""
         counters = self._saved_counters if self._pacer is None else self._pacer.targets.counters()
         return {
-            "format_version": FORMAT_VERSION,
+            **super().state_dict(),
             "settings": dict(self._saved_settings or self._settings()),
             "transitions": self._timeline.transitions,
             "updates": self._timeline.updates,
             "surplus": self._timeline.surplus,
+            "skipped": self._timeline.skipped,
             "hard_update_counters": list(counters),
         }
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore what :meth:`state_dict` saved, or raise and change nothing."""
+    def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         name = type(self).__name__
-        check_format(state_dict, name, FORMAT_VERSION)
+        super()._check_state(state_dict)
         for key, is_valid in _ENTRIES.items():
             if not is_valid(state_dict.get(key)):
                 raise ValueError(
                     f"{name}'s saved state has no valid {key!r}, so it is damaged or is another "
                     "hook's. Use another checkpoint, or load this one before you register the hook."
                 )
-        settings = dict(state_dict["settings"]) if state_dict["transitions"] else None
-        self._check_settings(settings)
-        self._saved_settings = settings
+        self._check_settings(state_dict["settings"] if state_dict["transitions"] else None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` saved, or raise and change nothing."""
+        self._check_state(state_dict)
+        self._saved_settings = dict(state_dict["settings"]) if state_dict["transitions"] else None
+        self._timeline.skipped = state_dict.get("skipped", 0)
         self._saved_counters = list(state_dict["hard_update_counters"])
         for count in ("transitions", "updates", "surplus"):
             setattr(self._timeline, count, state_dict[count])
@@ -75,20 +77,17 @@ class PacingHook(TrainerHookBase):
             )
 
     def _check_unregistered(self, trainer: Trainer, cls: type[PacingHook]) -> None:
-        wiring.check_trainer(trainer)
-        if self._trainer is not None:
-            raise ValueError("this hook is already registered. Build one for each trainer.")
-        if hooks_of(trainer, cls):
-            raise ValueError(f"the trainer already has a {cls.__name__}, and takes only one.")
+        check_is_trainer(trainer)
+        self._check_new(trainer, cls)
         if any(hook._pacer for hook in hooks_of(trainer, PacingHook)):  # noqa: SLF001
             raise ValueError(f"training has started. Register {cls.__name__} before train().")
 
     def _register(self, trainer: Trainer, name: str) -> None:
-        trainer.register_module(name, self)
-        self._trainer = trainer
+        self._attach(trainer, name)
         if len(hooks_of(trainer, PacingHook)) == 1:
             trainer.register_op("setup", self._setup)
-            trainer.register_op("pre_optim_steps", _refuse_direct_call)
+            if trainer.learner_backend == "local":
+                trainer.register_op("pre_optim_steps", _refuse_direct_call)
 
     # ruff: disable[SLF001]
     def _setup(self) -> None:
@@ -141,6 +140,7 @@ _ENTRIES = {
     "settings": lambda value: isinstance(value, Mapping),
     "transitions": _is_count,
     "updates": _is_count,
+    "skipped": lambda value: value is None or _is_count(value),
     "surplus": lambda value: type(value) is int,
     "hard_update_counters": lambda value: isinstance(value, list) and all(map(_is_count, value)),
 }

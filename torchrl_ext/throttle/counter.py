@@ -8,6 +8,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
+from torchrl_ext.throttle.remote import is_remote
 from torchrl_ext.value.signals import real_rows
 
 
@@ -18,6 +19,8 @@ class TransitionCounter:
         self._trainer = trainer
         self._owned: Any = getattr(trainer.collector, "replay_buffer", None)
         self._writes = 0 if self._owned is None else self._owned.write_count
+        if trainer.async_collection:  # collection may have started before any hook ran
+            self._writes = min(self._writes, trainer.collected_frames)
         self._per_write = 0
 
     def past(self) -> int:
@@ -36,7 +39,8 @@ class TransitionCounter:
 
     def _transitions_per_write(self) -> int:
         if not self._per_write and len(self._owned):
-            self._per_write = self._owned.storage[0].batch_size.numel()
+            rows = self._owned if is_remote(self._owned) else self._owned.storage
+            self._per_write = rows[0].batch_size.numel()
             if self._per_write > 1:
                 warnings.warn(
                     f"the collector writes {self._per_write} transitions at a time, and TorchRL "

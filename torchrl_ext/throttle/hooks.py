@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from torchrl.trainers import Trainer
 
-from torchrl_ext.arguments import whole_number
-from torchrl_ext.hook import hooks_of
+from torchrl_ext.arguments import positive_ratio, whole_number
+from torchrl_ext.hook import hooks_of, rollout_size
 from torchrl_ext.throttle import wiring
+from torchrl_ext.throttle.background import Background
 from torchrl_ext.throttle.base import PacingHook
+from torchrl_ext.throttle.budget import TimeBudget
 from torchrl_ext.throttle.pacer import Interval
 from torchrl_ext.throttle.schedule import UpdateSchedule, read_rate
 from torchrl_ext.words import amount
@@ -32,6 +36,13 @@ class ThrottledOptimizerHook(PacingHook):
         samples_per_insert: The rows sampled for each one stored.
         learning_starts: The transitions that earn no update. By default, and at least, the
             collector's ``init_random_frames``. It does not make actions random.
+        tolerance: With ``async_collection=True``, the most updates that collection may run ahead.
+            By default, those of two rollouts from each worker.
+        stall_timeout: With ``async_collection=True``, the seconds after which an unfinished rollout
+            is an error. By default 60, or ten times the longest one so far.
+        max_update_time_fraction: The largest share of wall time for updates. Those that do not fit
+            are skipped, so such a run is not reproducible.
+        clock: What gives the time in seconds for that share.
 
     Examples:
         >>> ThrottledOptimizerHook(train_freq=4, learning_starts=1_000).register(trainer)
@@ -46,8 +57,22 @@ class ThrottledOptimizerHook(PacingHook):
         updates_per_transition: float | Fraction | None = None,
         samples_per_insert: float | Fraction | None = None,
         learning_starts: int | None = None,
+        tolerance: int | None = None,
+        stall_timeout: float | None = None,
+        max_update_time_fraction: float = 1.0,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         super().__init__()
+        fraction = positive_ratio("max_update_time_fraction", max_update_time_fraction)
+        if fraction > 1:
+            raise ValueError(f"max_update_time_fraction must be at most 1, got {float(fraction)}.")
+        if not callable(clock):
+            raise TypeError(f"clock must be a function that gives seconds, got {clock!r}.")
+        self._budget = TimeBudget(float(fraction), clock)
+        self._tolerance = None if tolerance is None else whole_number("tolerance", tolerance)
+        self._stall_timeout = None
+        if stall_timeout is not None:
+            self._stall_timeout = float(positive_ratio("stall_timeout", stall_timeout))
         self._given = read_rate(
             train_freq, gradient_steps, updates_per_transition, samples_per_insert
         )
@@ -65,8 +90,14 @@ class ThrottledOptimizerHook(PacingHook):
         self._check_unregistered(trainer, ThrottledOptimizerHook)
         wiring.check_can_throttle(trainer)
         self._learning_starts(trainer)
+        background = None
+        if trainer.async_collection:
+            background = Background(trainer, self._tolerance, self._stall_timeout)
+            background.tolerance(UpdateSchedule(**self._given | self._defaults(trainer)))
         self._register(trainer, name)
         wiring.save_buffer_too(trainer)
+        if background is not None:  # now, since train() looks at both before any hook runs
+            trainer.collector, trainer.async_collection = background, False
 
     @property
     def transitions(self) -> int:
@@ -79,6 +110,11 @@ class ThrottledOptimizerHook(PacingHook):
         return self._timeline.updates
 
     @property
+    def skipped_updates(self) -> int:
+        """The updates that ``max_update_time_fraction`` has cancelled so far."""
+        return self._timeline.skipped
+
+    @property
     def schedule(self) -> UpdateSchedule:
         """The schedule, with the trainer's warm-up and batch size filled in."""
         if self._trainer is None:
@@ -86,15 +122,21 @@ class ThrottledOptimizerHook(PacingHook):
         return UpdateSchedule(**self._arguments())
 
     def _request(self) -> wiring.Request:
-        return wiring.Request(self.schedule, counts_samples="samples_per_insert" in self._given)
+        return wiring.Request(
+            self.schedule, "samples_per_insert" in self._given, budget=self._budget
+        )
 
     def _arguments(self) -> dict[str, Any]:
         """What was given and what the trainer adds, which is fixed once training has started."""
         if self._trainer is not None and self._pacer is None:
-            self._from_trainer = {"learning_starts": self._learning_starts(self._trainer)}
-            if "samples_per_insert" in self._given:
-                self._from_trainer["batch_size"] = wiring.require_replay(self._trainer).batch_size
+            self._from_trainer = self._defaults(self._trainer)
         return {**self._given, **self._from_trainer}
+
+    def _defaults(self, trainer: Trainer) -> dict[str, int]:
+        defaults = {"learning_starts": self._learning_starts(trainer)}
+        if "samples_per_insert" in self._given:
+            defaults["batch_size"] = wiring.batch_size(trainer)
+        return defaults
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -169,8 +211,8 @@ class TargetSyncHook(PacingHook):
         for throttle in hooks_of(trainer, ThrottledOptimizerHook):
             return throttle.schedule.updates_per_transition
         steps = trainer.optim_steps_per_batch
-        rows = getattr(trainer.collector, "requested_frames_per_batch", None)
-        if not steps or steps < 0 or not rows or getattr(trainer.collector, "trajs_per_batch", 0):
+        rows = rollout_size(trainer)
+        if not steps or steps < 0 or not rows:
             raise ValueError(
                 "the trainer's updates per transition are not fixed. Register a "
                 "ThrottledOptimizerHook, or set optim_steps_per_batch and frames_per_batch."

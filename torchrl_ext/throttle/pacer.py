@@ -1,18 +1,17 @@
-"""The ops that run in the loop: store, count, make the due updates, and move the target."""
+"""The ops that store and count each rollout, count each update, and move the target."""
 
 from __future__ import annotations
 
-import time
-import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.throttle.background import background_of
 from torchrl_ext.throttle.counter import TransitionCounter
-from torchrl_ext.throttle.store import TransitionStore
-from torchrl_ext.throttle.targets import Targets
+from torchrl_ext.throttle.throttle import Throttle
 from torchrl_ext.throttle.timeline import Timeline
 
 LOG_HISTORY = 1000
@@ -23,57 +22,6 @@ class Interval(NamedTuple):
     unit: str
 
 
-class Throttle:
-    """Tells the trainer's own loop how many updates to make after each rollout."""
-
-    def __init__(
-        self, trainer: Trainer, timeline: Timeline, store: TransitionStore, counts_samples: bool
-    ) -> None:
-        self._trainer, self._timeline, self.store = trainer, timeline, store
-        self._rows_unchecked = counts_samples
-
-    def start(self) -> None:
-        self._stock = self._trainer.optim_steps_per_batch, self._trainer.num_epochs
-        self._started = self._mark = time.perf_counter()
-        self._updating = 0.0
-        if self._timeline.transitions:
-            self.store.warn_if_lost()
-
-    def plan(self) -> None:
-        owed = self._timeline.updates_owed()
-        steps = owed if owed > 0 and self.store.can_sample() else 0
-        if steps and self._rows_unchecked:
-            self.store.check_rows_are_transitions()
-            self._rows_unchecked = False
-        self._trainer.optim_steps_per_batch, self._trainer.num_epochs = steps, 1
-        self._mark = time.perf_counter()
-
-    def time_update(self) -> None:
-        began, self._mark = self._mark, time.perf_counter()
-        self._updating += self._mark - began
-
-    def logs(self, batch: TensorDictBase | None) -> dict[str, float]:
-        timeline: Any = self._timeline
-        learning = timeline.transitions - timeline.schedule.learning_starts
-        made = timeline.updates - timeline.surplus
-        return {
-            "throttle/transitions": timeline.transitions,
-            "throttle/updates": timeline.updates,
-            "throttle/updates_per_transition": made / learning if learning > 0 else 0.0,
-            "throttle/update_time_fraction": self._updating / (time.perf_counter() - self._started),
-        }
-
-    def shutdown(self) -> None:
-        self._trainer.optim_steps_per_batch, self._trainer.num_epochs = self._stock
-        owed = self._timeline.updates_owed()
-        if owed > 0 and not self.store.can_sample():
-            warnings.warn(
-                f"training ended with {owed} updates due, because the replay buffer could not "
-                "yet give a minibatch. Check its size and its sampler against the batch size.",
-                stacklevel=1,
-            )
-
-
 class Pacer:
     """Advances a trainer's timeline, and moves the target when that is due."""
 
@@ -81,12 +29,14 @@ class Pacer:
         self,
         trainer: Trainer,
         timeline: Timeline,
-        targets: Targets,
+        targets: Any,
         throttle: Throttle | None,
         interval: Interval | None,
     ) -> None:
         self._trainer, self.timeline, self.targets = trainer, timeline, targets
         self.throttle, self.interval = throttle, interval
+        self.warm_up = max(0, trainer.collector.init_random_frames)
+        self._background = background_of(trainer)
         self._rollouts = 0
 
     def start(self, new_schedule: bool) -> None:
@@ -100,42 +50,64 @@ class Pacer:
             timeline.take_over()
         self.skip_past_syncs()
         self.targets.watch()
-        _resume_exploration(trainer)
+        if trainer.learner_backend == "local":
+            _resume_exploration(trainer)
+        if self._background is not None:
+            self._background.pacer = self
+            # A checkpoint waits for the rollouts under way, after the trainer has counted.
+            trainer.collected_frames = trainer.collector.replay_buffer.write_count
         if self.throttle is not None:
-            self.throttle.start()
+            self.throttle.start(self._sync)
 
     def skip_past_syncs(self) -> None:
         self._syncs = self._syncs_due()
 
     def rollout(self, batch: TensorDictBase | None) -> None:
-        if self.throttle is not None and batch is not None:
-            self.timeline.transitions += self.throttle.store.extend(batch)
+        if self._background is not None:
+            # It does the counting. The trainer ends on the buffer's count, which may be ahead.
+            if self._trainer.collected_frames >= self._trainer.total_frames:
+                self._background.settle()
+        elif self.throttle is not None and batch is not None:
+            self.count(self.throttle.store.extend(batch))
         else:
-            self.timeline.transitions += self._counter.new(batch)
-        self.timeline.rollout_open = True
-        self._sync()
+            self.count(self._counter.new(batch))
         self._rollouts += 1
         if self._rollouts % LOG_HISTORY == 0:
             # Short rollouts log often, and the trainer would keep every value.
             _host.trim_log_history(self._trainer, LOG_HISTORY)
 
-    def updated(self) -> None:
-        self.timeline.updates += 1
+    def count(self, transitions: int) -> None:
+        self.timeline.transitions += transitions
+        self.timeline.rollout_open = True
+        self._sync()
+
+    def updates_to_sync(self, most: int) -> int:
+        """How many of the next ``most`` updates can be made in one go."""
+        for count in range(1, most if self.interval else 0):
+            if (
+                self._syncs_due(replace(self.timeline, updates=self.timeline.updates + count))
+                > self._syncs
+            ):
+                return count
+        return most
+
+    def updated(self, count: int = 1) -> None:
+        self.timeline.updates += count
         if self.interval is None:
             self.targets.step()
         else:
             self._sync()
         if self.throttle is not None:
-            self.throttle.time_update()
+            self.throttle.updated()
 
     def close_rollout(self) -> None:
         self.timeline.rollout_open = False
         self._sync()
 
-    def _syncs_due(self) -> int:
+    def _syncs_due(self, timeline: Timeline | None = None) -> int:
         if self.interval is None:
             return 0
-        return self.timeline.settled(self.interval.unit) // self.interval.every
+        return (timeline or self.timeline).settled(self.interval.unit) // self.interval.every
 
     def _sync(self) -> None:
         if self.interval is None:

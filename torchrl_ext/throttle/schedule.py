@@ -107,6 +107,12 @@ class UpdateSchedule:
             return (self._starts // self._every + _ceil(update, self._updates)) * self._every
         return self._starts + _ceil(update * self._every, self._updates)
 
+    def most_updates_in(self, transitions: int) -> int:
+        """The most updates that can fall due in so many consecutive transitions."""
+        if self._grouped:
+            return self._updates * _ceil(transitions, self._every)
+        return _ceil(transitions * self._updates, self._every)
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value}" for name, value in self._arguments.items())
         return f"UpdateSchedule({arguments})"

@@ -104,19 +104,10 @@ class TransitionStore:
     def check_rows_are_transitions(self) -> None:
         storage = self._storage
         if storage.ndim == 1 and (size := storage[0].batch_size.numel()) > 1:
-            raise ValueError(
-                f"each row of the replay buffer holds {size} transitions, so samples_per_insert "
-                f"would be {size} times too high. Flatten rollouts before they are stored, or use "
-                "updates_per_transition."
-            )
+            raise sequences_error(size)
 
-    def warn_if_lost(self) -> None:
-        if not len(self._buffer):
-            warnings.warn(
-                "the run was resumed with an empty replay buffer, so its first updates will draw "
-                "on very few rows. Resume from a checkpoint that holds the buffer.",
-                stacklevel=1,
-            )
+    def is_empty(self) -> bool:
+        return not len(self._buffer)
 
     def _note_mask(self, batch: TensorDictBase) -> None:
         self._collected_mask = real_rows(batch)
@@ -202,10 +193,18 @@ class TransitionStore:
             )
 
 
+def sequences_error(size: int) -> ValueError:
+    return ValueError(
+        f"each row of the replay buffer holds {size} transitions, so samples_per_insert would be "
+        f"{size} times too high. Flatten rollouts before they are stored, or use "
+        "updates_per_transition."
+    )
+
+
 def _writes_rollouts_here(collector: Any) -> bool:
     """Whether it writes each rollout in one piece, after a ``postproc`` in this process."""
     return (
-        isinstance(collector, Collector)
+        isinstance(getattr(collector, "inner", collector), Collector)
         and collector.extend_buffer
         and collector.trajs_per_batch is None
         and collector.replay_write_mode != "trajectory"

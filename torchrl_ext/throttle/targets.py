@@ -18,6 +18,13 @@ def updater_of(op: _host.Op) -> TargetNetUpdater | None:
     return owner if isinstance(owner, TargetNetUpdater) and op.function == owner.step else None
 
 
+def step_now(updater: TargetNetUpdater) -> None:
+    """Step, and have a ``HardUpdate`` copy whatever its own count is."""
+    if isinstance(updater, HardUpdate):
+        updater.counter = updater.value_network_update_interval - 1
+    updater.step()
+
+
 class Targets:
     """The updaters that the trainer's ops step, and the one that it was given."""
 
@@ -46,7 +53,6 @@ class Targets:
             self._step_all()
 
     def sync(self) -> None:
-        """Step each updater, and have a ``HardUpdate`` copy whatever its own count is."""
         self._step_all(force=True)
 
     def _step_all(self, force: bool = False) -> None:
@@ -56,9 +62,7 @@ class Targets:
                 "hook, so the target network would move too often. Remove your step."
             )
         for updater in self.updaters:
-            if force and isinstance(updater, HardUpdate):
-                updater.counter = updater.value_network_update_interval - 1
-            updater.step()
+            step_now(updater) if force else updater.step()
         self._has_stepped = True
         self.watch()
 

@@ -15,6 +15,8 @@ class Timeline:
     updates: int = 0
     surplus: int = 0
     """The updates made before the schedule took over, less those that it would have made."""
+    skipped: int = 0
+    """The updates that fell due and that a time budget cancelled."""
     schedule: UpdateSchedule | None = None
     rollout_open: bool = False
     """Without a schedule: the last transition's updates may not all have been made."""
@@ -23,10 +25,12 @@ class Timeline:
         """Let the schedule count from here: nothing is owed for the past."""
         self.surplus -= self.updates_owed()
 
-    def updates_owed(self) -> int:
+    def updates_owed(self, transitions: int | None = None) -> int:
+        """Now, or if the count of transitions were the given one."""
         if self.schedule is None:
             return 0
-        return self.schedule.updates_due(self.transitions) + self.surplus - self.updates
+        due = self.schedule.updates_due(self.transitions if transitions is None else transitions)
+        return due + self.surplus - self.updates - self.skipped
 
     def settled(self, unit: str) -> int:
         """Count the updates that are made, or the transitions that await no more of them.
@@ -37,5 +41,5 @@ class Timeline:
             return self.updates
         if self.schedule is None:
             return self.transitions - self.rollout_open
-        next_update = self.schedule.transition_of(self.updates - self.surplus + 1)
+        next_update = self.schedule.transition_of(self.updates + self.skipped - self.surplus + 1)
         return min(self.transitions, next_update - 1)

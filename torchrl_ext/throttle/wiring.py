@@ -7,20 +7,28 @@ the buffer.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
 from torchrl.trainers import Trainer, UpdateWeights
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import check_local, check_no_accumulation, hooks_of
+from torchrl_ext.hook import check_no_accumulation, hooks_of
 from torchrl_ext.replay import StockReplay, find_replay, replay_ops
-from torchrl_ext.throttle.pacer import Interval, Pacer, Throttle
+from torchrl_ext.throttle.pacer import Interval, Pacer
+from torchrl_ext.throttle.remote import (
+    RemoteLearner,
+    RemoteStore,
+    RemoteTargets,
+    batch_size_of,
+    is_remote,
+)
 from torchrl_ext.throttle.schedule import UpdateSchedule
 from torchrl_ext.throttle.stock_logs import mend_stock_logs
 from torchrl_ext.throttle.store import TransitionStore
 from torchrl_ext.throttle.targets import Targets
+from torchrl_ext.throttle.throttle import Throttle
 from torchrl_ext.throttle.timeline import Timeline
 from torchrl_ext.throttle.weights import WeightCopy
 from torchrl_ext.value.hooks import ValueHook
@@ -32,15 +40,7 @@ class Request(NamedTuple):
     schedule: UpdateSchedule | None = None
     counts_samples: bool = False
     interval: Interval | None = None
-
-
-def check_trainer(trainer: Trainer) -> None:
-    check_local(trainer)
-    if trainer.async_collection:
-        raise ValueError(
-            "with async_collection=True the collector does not wait for the updates, so the hook "
-            "cannot hold its interval. Use async_collection=False."
-        )
+    budget: Any = None
 
 
 def check_can_throttle(trainer: Trainer) -> None:
@@ -77,18 +77,35 @@ def save_buffer_too(trainer: Trainer) -> None:
             trainer.register_module("replay_buffer", owner)
 
 
+def find_store(trainer: Trainer) -> TransitionStore | RemoteStore:
+    if trainer.learner_backend != "local":
+        return RemoteStore(trainer, None)
+    replay = require_replay(trainer)
+    return (RemoteStore if is_remote(replay.buffer) else TransitionStore)(trainer, replay)
+
+
+def batch_size(trainer: Trainer) -> int:
+    local = trainer.learner_backend == "local"
+    return batch_size_of(trainer, require_replay(trainer) if local else None)
+
+
 def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer:
     """Check the whole setup, and leave the trainer as it is."""
-    check_trainer(trainer)
     throttle, interval = None, None
     for request in requests:
         interval = interval or request.interval
         if request.schedule is not None:
             check_can_throttle(trainer)
-            store = TransitionStore(trainer, require_replay(trainer))
             timeline.schedule = request.schedule
-            throttle = Throttle(trainer, timeline, store, request.counts_samples)
-    targets = Targets(trainer)
+            store = find_store(trainer)
+            throttle = Throttle(trainer, timeline, store, request.counts_samples, request.budget)
+    if trainer.async_collection and (throttle is not None or trainer.learner_backend != "local"):
+        raise ValueError(
+            "nothing limits this trainer's asynchronous collection. Register a "
+            "ThrottledOptimizerHook, after async_collection and the collector are set."
+        )
+    local = trainer.learner_backend == "local"
+    targets: Any = Targets(trainer) if local else RemoteTargets(trainer, interval is not None)
     if interval is not None and not targets.updaters:
         raise ValueError(
             "TargetSyncHook found no target updater. Give the trainer "
@@ -105,6 +122,11 @@ def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
 
 def place(trainer: Trainer, pacer: Pacer) -> None:
     throttle = pacer.throttle
+    if throttle is not None:
+        trainer.register_op("shutdown", throttle.shutdown)
+    if trainer.learner_backend != "local":
+        RemoteLearner(trainer, pacer).place()
+        return
     _place_target_step(trainer, pacer)
     if throttle is None:
         _host.insert_op(trainer, "post_steps", 0, pacer.close_rollout)
@@ -131,7 +153,8 @@ def _place_throttle(trainer: Trainer, throttle: Throttle, timeline: Timeline) ->
     throttle.store.place()
     trainer.register_op("pre_optim_steps", throttle.plan)
     _host.insert_op(trainer, "post_steps_log", 0, throttle.logs)
-    trainer.register_op("shutdown", throttle.shutdown)
+    if throttle.budget.is_limited:
+        _host.insert_op(trainer, "process_optim_batch", 0, throttle.end_skipped_burst)
     for op in _host.ops(trainer, "post_steps"):
         if type(op.function) is UpdateWeights and op.function.interval_unit == "batches":
             _host.replace_op(trainer, op, WeightCopy(op.function, timeline))

@@ -7,11 +7,11 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.trainers import Trainer, TrainerHookBase
+from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
 from torchrl_ext.arguments import whole_number
-from torchrl_ext.hook import check_format, hooks_of
+from torchrl_ext.hook import Hook, hooks_of
 from torchrl_ext.value import wiring
 from torchrl_ext.value.adopt import keys_of
 from torchrl_ext.value.estimate import check_estimator
@@ -20,17 +20,15 @@ from torchrl_ext.value.wiring import Plan, Request
 
 Estimator = Callable[[TensorDictBase], TensorDictBase]
 
-FORMAT_VERSION = 1
 
-
-class ValueHook(TrainerHookBase):
+class ValueHook(Hook):
     """What the value hooks share."""
 
     def __init__(self, request: Request) -> None:
         if request.estimator is not None:
             check_estimator(_host.undecorated(request.estimator))
         self._request = request
-        self._trainer: Trainer | None = None
+        super().__init__()
         self._plan: Plan | None = None
 
     def register(self, trainer: Trainer, name: str | None = None) -> None:
@@ -42,8 +40,7 @@ class ValueHook(TrainerHookBase):
                 estimator has an advantage key of its own.
         """
         wiring.check_trainer(trainer)
-        if self._trainer is not None:
-            raise ValueError("this hook is already registered. Build one for each trainer.")
+        self._check_new(trainer, None)
         key = self._advantage_key(trainer)
         for other in hooks_of(trainer, ValueHook):
             if other._plan is not None:  # noqa: SLF001
@@ -57,22 +54,26 @@ class ValueHook(TrainerHookBase):
         if name is None:
             plain = self._request.estimator is None or key == "advantage"
             name = "value_hook" if plain else f"value_hook_{key}"
-        trainer.register_module(name, self)
-        self._trainer = trainer
+        self._attach(trainer, name)
         trainer.register_op("setup", self._setup)
         # For those who call trainer.optim_steps themselves, which skips the setup stage.
         trainer.register_op("pre_optim_steps", self._setup)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of an estimator that was passed in. An adopted one is saved by its owner."""
-        state: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        state = super().state_dict()
         if isinstance(self._request.estimator, nn.Module):
             state["estimator"] = self._request.estimator.state_dict()
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` saved, or raise and change nothing."""
-        check_format(state_dict, "the value hook", FORMAT_VERSION)
+        self._check_state(state_dict)
+        if state_dict.get("estimator"):
+            self._request.estimator.load_state_dict(state_dict["estimator"])
+
+    def _check_state(self, state_dict: Mapping[str, Any]) -> None:
+        super()._check_state(state_dict)
         saved, own = (
             {
                 name: getattr(entry, "shape", None)
@@ -85,8 +86,6 @@ class ValueHook(TrainerHookBase):
                 f"the saved value hook's estimator has the state {list(saved)}, and this one's has "
                 f"{list(own)}, or other shapes. Build the hook as it was when saved."
             )
-        if saved:
-            self._request.estimator.load_state_dict(state_dict["estimator"])
 
     def _advantage_key(self, trainer: Trainer) -> str:
         return key_name(keys_of(self._request.estimator, trainer.loss_module).advantage)

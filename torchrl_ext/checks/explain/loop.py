@@ -13,10 +13,12 @@ from torchrl.objectives import HardUpdate
 from torchrl.trainers import BatchSubSampler, Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import accumulation_steps, env_of
+from torchrl_ext.hook import accumulation_steps, env_of, rollout_size
 from torchrl_ext.replay import replay_ops
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.throttle import base as pacing
+from torchrl_ext.throttle.background import is_asynchronous
+from torchrl_ext.throttle.remote import is_remote
 from torchrl_ext.throttle.targets import Targets, updater_of
 from torchrl_ext.value import hooks as value_hooks
 from torchrl_ext.value.adopt import Source, loss_key, loss_source, stock_sources
@@ -57,7 +59,7 @@ class Loop:
         self.extends = replay_ops(trainer, "extend", "batch_process", "pre_epoch")
         samples = replay_ops(trainer, "sample", "process_optim_batch")
         self.replay: Any = samples[0].function.__self__ if samples else None
-        if self.store is not None:
+        if self.store is not None and self.store.replay is not None:
             self.replay = self.store.replay.hook
         self.buffer: Any = (
             trainer.replay_buffer if self.replay is None else self.replay.replay_buffer
@@ -85,9 +87,7 @@ class Loop:
     @cached_property
     def rows(self) -> int | None:
         """The transitions in a rollout."""
-        if self.trainer.async_collection or getattr(self.collector, "trajs_per_batch", None):
-            return None
-        return getattr(self.collector, "requested_frames_per_batch", None)
+        return None if is_asynchronous(self.trainer) else rollout_size(self.trainer)
 
     @cached_property
     def windows(self) -> Any:
@@ -101,7 +101,7 @@ class Loop:
     def sampler(self) -> Any:
         if self.value is not None and self.value.pieces:
             return (self.value.drawer or self.value.store).sampler
-        return getattr(self.buffer, "sampler", None)
+        return None if is_remote(self.buffer) else getattr(self.buffer, "sampler", None)
 
     @cached_property
     def batch_size(self) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensordict import unravel_key
+from torchrl.collectors import Collector
 from torchrl.data import PrioritizedSampler
 from torchrl.trainers import LogScalar
 
@@ -13,6 +14,7 @@ from torchrl_ext.checks.explain.finding import Finding
 from torchrl_ext.checks.explain.loop import Loop
 from torchrl_ext.checks.explain.table import warm_up_lost
 from torchrl_ext.replay import replay_ops
+from torchrl_ext.throttle.background import is_asynchronous
 
 THROTTLE = "ThrottledOptimizerHook(train_freq=...).register(trainer)"
 MANY_ROLLOUTS = 100_000
@@ -25,6 +27,7 @@ def findings(loop: Loop) -> Iterator[Finding]:
             yield from _storing(loop)
             yield from _resuming(loop)
     yield from _targets(loop)
+    yield from _sharing(loop)
     yield from _logs(loop)
 
 
@@ -83,6 +86,20 @@ def _targets(loop: Loop) -> Iterator[Finding]:
             "targets move too often",
             f"they step on every call of the stepper, but {what} on one in {delay}.",
             f"TargetSyncHook(every={delay}, unit='updates').register(trainer)",
+        )
+
+
+def _sharing(loop: Loop) -> Iterator[Finding]:
+    collector = getattr(loop.collector, "inner", loop.collector)
+    if not is_asynchronous(loop.trainer) or not isinstance(collector, Collector):
+        return
+    names = ("actor_network", "value_network")
+    acting = list(getattr(collector.policy, "modules", list)())
+    if any(getattr(loop.loss, name, None) in acting for name in names):
+        yield Finding(
+            "policy shared between threads",
+            "the loss swaps other weights into it, such as the target's, while the collector acts.",
+            "give the collector copy.deepcopy(policy)",
         )
 
 

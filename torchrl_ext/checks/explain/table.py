@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from torchrl.data import SamplerWithoutReplacement
 from torchrl.objectives import HardUpdate
@@ -13,6 +12,8 @@ from torchrl_ext.checks.explain.loop import Estimation, Loop
 from torchrl_ext.checks.ratio_check import LogProbCheckHook
 from torchrl_ext.checks.target_kl import TargetKLHook
 from torchrl_ext.hook import hooks_of
+from torchrl_ext.throttle.background import background_of
+from torchrl_ext.throttle.remote import is_remote
 from torchrl_ext.value.estimate import is_stock, normalizes
 from torchrl_ext.value.fast_gae import FastGAE
 from torchrl_ext.value.stage import key_name
@@ -39,6 +40,9 @@ def describe(loop: Loop) -> list[tuple[str, str]]:
 
 
 def _rollout(loop: Loop) -> str:
+    if (background := background_of(loop.trainer)) and loop.throttle:
+        ahead = amount(background.tolerance(loop.pacer.timeline.schedule), "updates")
+        return f"collected in the background, at most {ahead} ahead"
     if loop.trainer.async_collection:
         return "collected in the background"
     return "of no fixed size" if loop.rows is None else amount(loop.rows, "transitions")
@@ -91,6 +95,8 @@ def _updates(loop: Loop) -> str:
         if updates is not None:
             text = f"{amount(updates, 'updates')} per rollout ({text})"
         text += f", after the first {amount(schedule.learning_starts, 'transitions')}"
+        if loop.throttle.budget.is_limited:
+            text += ", as far as the time budget allows"
     elif trainer.async_collection:
         text = "as many as the machine has time for"
     elif updates is None:
@@ -113,7 +119,7 @@ def _uses(loop: Loop) -> str:
     exact = whole or (loop.passes is not None and loop.pass_rows == loop.rows)
     order = "in shuffled rows" if loop.shuffles_steps else "in time order"
     if loop.buffer is not None and not isinstance(loop.sampler, SamplerWithoutReplacement):
-        order = f"drawn by a {type(loop.sampler).__name__}"
+        order = f"drawn by a {type(loop.buffer if loop.sampler is None else loop.sampler).__name__}"
     mean = "" if exact and loop.uses == math.floor(loop.uses) else " on average"
     return f"is used {amount(loop.uses, 'times')}{mean}, {order}"
 
@@ -134,8 +140,9 @@ def _stored(loop: Loop) -> str:
     )
     which = "every transition after warm-up" if late and warm_up_lost(loop) else "every transition"
     text = f"{which}, {'once' if loop.copies == 1 else amount(loop.copies, 'times')}"
-    size: Any = getattr(getattr(loop.buffer, "storage", None), "max_size", None)
-    return f"{text}, in a buffer of {amount(size, 'rows')}" if isinstance(size, int) else text
+    if is_remote(loop.buffer):
+        return f"{text}, in a buffer on Ray"
+    return f"{text}, in a buffer of {amount(loop.buffer.storage.max_size, 'rows')}"
 
 
 def warm_up_lost(loop: Loop) -> int:

@@ -1,0 +1,113 @@
+"""Train DQN on CartPole with Ray actors that collect in the background, at a fixed update rate."""
+
+import argparse
+import os
+import warnings
+from functools import partial
+
+import ray
+import torch
+from tensordict.nn import TensorDictSequential
+from torch import nn
+from torchrl.collectors.distributed import RayCollector
+from torchrl.data import Categorical, LazyTensorStorage, RayReplayBuffer, TensorDictReplayBuffer
+from torchrl.envs import EnvBase, GymEnv, RewardSum
+from torchrl.modules import MLP, EGreedyModule, QValueActor
+from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.trainers.algorithms import DQNTrainer
+
+from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook, explain
+
+ROLLOUT, WARM_UP, BUFFER_SIZE = 64, 1_024, 100_000
+ACTOR = {"num_cpus": 0.5, "num_gpus": 0}
+# With these, the Ray that this example is tested on keeps a local instance to loopback.
+LOCAL = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def make_env() -> EnvBase:
+    return GymEnv("CartPole-v1", categorical_action_encoding=True).append_transform(RewardSum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--address", help="of your Ray cluster; by default a local instance is started")
+    add("--workers", type=int, default=2, help="actors that collect")
+    add("--train-freq", type=int, default=4, help="transitions between updates")
+    add("--total-frames", type=int, default=30_000, help="rounded up to whole rollouts")
+    add("--seed", type=int, default=0, help="timing still makes each run differ")
+    args = parser.parse_args()
+    for name in ("workers", "train_freq", "total_frames"):
+        if vars(args)[name] < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1, got {vars(args)[name]}")
+    warnings.filterwarnings("ignore", "DQNTrainer is an exp|async distributed data collection")
+
+    options = {"resources_per_rank": ACTOR}
+    if args.address is None:
+        os.environ.update(LOCAL)
+        options["store_host"], cpus = "127.0.0.1", max(4, args.workers + 2)
+        ray.init(
+            address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=cpus
+        )
+    else:
+        ray.init(address=args.address)
+
+    torch.manual_seed(args.seed)
+    network, spec = MLP(4, 2, num_cells=[128, 128], activation_class=nn.ReLU), Categorical(2)
+    actor = QValueActor(network, in_keys=["observation"], spec=spec)
+    greedy = EGreedyModule(spec, 1.0, 0.04, 8_000)
+    loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
+    buffer = RayReplayBuffer(
+        replay_buffer_cls=TensorDictReplayBuffer,
+        storage=partial(LazyTensorStorage, BUFFER_SIZE),
+        batch_size=128,
+        remote_config=ACTOR,
+    )
+    collector = RayCollector(
+        [make_env] * args.workers,
+        TensorDictSequential(actor, greedy),
+        frames_per_batch=ROLLOUT,
+        init_random_frames=WARM_UP,
+        replay_buffer=buffer,
+        remote_configs=ACTOR,
+    )
+    trainer = DQNTrainer(
+        collector=collector,
+        total_frames=args.total_frames,
+        frame_skip=1,
+        optim_steps_per_batch=1,  # the throttle overrides it
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=2e-3),
+        clip_norm=10.0,
+        replay_buffer=buffer,
+        target_net_updater=HardUpdate(loss),
+        greedy_module=greedy,
+        async_collection=True,
+        learner_backend="ray",
+        learner_backend_options=options,
+        seed=args.seed,
+        enable_logging=False,
+    )
+
+    throttle = ThrottledOptimizerHook(train_freq=args.train_freq)
+    throttle.register(trainer)
+    TargetSyncHook(every=128, unit="updates").register(trainer)
+    print(explain(trainer))
+    try:
+        trainer.train()
+        after = buffer[:]["next"][-5_000:]
+    finally:
+        ray.shutdown()
+
+    print(f"\n{throttle.transitions:,} transitions, {throttle.updates:,} updates")
+    print(
+        f"Return of the last training episodes: {after['episode_reward'][after['done']].mean():.1f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

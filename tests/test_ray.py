@@ -1,0 +1,232 @@
+"""Each test uses one Ray instance of its own making, on loopback."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import ray
+import torch
+from tensordict.nn import TensorDictSequential
+from torchrl.checkpoint import Checkpoint
+from torchrl.collectors.distributed import RayCollector
+from torchrl.data import Categorical, LazyTensorStorage, RayReplayBuffer, TensorDictReplayBuffer
+from torchrl.modules import EGreedyModule
+from torchrl.objectives import HardUpdate
+from torchrl.trainers import DefaultOptimizationStepper, ReplayBufferTrainer, Trainer
+from torchrl.trainers.algorithms import DQNTrainer
+
+from tests import off_policy, oracles, tiny, watch
+from tests.background import Slow, check_stored_once
+from tests.off_policy import Logs, add
+from torchrl_ext import (
+    EpochValueHook,
+    FastUpdateHook,
+    LogProbCheckHook,
+    RolloutValueHook,
+    TargetKLHook,
+    explain,
+)
+from torchrl_ext import TargetSyncHook as Sync
+from torchrl_ext import ThrottledOptimizerHook as Throttle
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"num_cpus": 0.25, "num_gpus": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_instance():
+    # Later releases look for cloud metadata addresses, and do not stay on loopback.
+    assert ray.__version__ == "2.46.0"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=4)
+        yield
+        ray.shutdown()
+
+
+def collector(policy, env=Slow, workers=1, **settings):
+    envs = [partial(env, worker=worker) for worker in range(workers)]
+    settings = {"total_frames": 10**6, "sync": True, **settings}
+    return RayCollector(envs, policy, remote_configs=SMALL, **settings)
+
+
+@pytest.fixture(scope="module")
+def shared_buffer():
+    buffer = RayReplayBuffer(
+        replay_buffer_cls=TensorDictReplayBuffer,
+        storage=partial(LazyTensorStorage, 1000),
+        batch_size=off_policy.BATCH,
+        remote_config=SMALL,
+    )
+    yield buffer
+    buffer.shutdown()
+
+
+@pytest.fixture
+def buffer(shared_buffer):
+    shared_buffer.empty()
+    return shared_buffer
+
+
+class Diary(HardUpdate):
+    """Writes each real copy to a file, from whichever process it is in."""
+
+    def step(self):
+        super().step()
+        if self.counter == 0:
+            with self.file.open("a") as file:
+                file.write("sync\n")
+
+
+class Noting(torch.optim.SGD):
+    """Writes each real update to the same file, with the transitions stored by then."""
+
+    def step(self):
+        file, buffer, seconds = self.defaults["notes"]
+        time.sleep(seconds)
+        with file.open("a") as stream:
+            stream.write(f"update {buffer.write_count}\n")
+        super().step()
+
+
+def ray_learner(buffer, file, env=Slow, seconds=0.0, owned=True, workers=1, frames=48, **kwargs):
+    loss, actor = off_policy.make_loss("DQN")
+    greedy = EGreedyModule(Categorical(2), 1.0, 0.0, off_policy.ANNEALING)
+    updater, optimizer = Diary(loss, value_network_update_interval=1000), Noting(loss.parameters())
+    updater.file, optimizer.defaults["notes"] = file, (file, buffer.client(), seconds)
+    settings = {"frames_per_batch": 4, "init_random_frames": 8}
+    if owned:
+        settings["replay_buffer"] = buffer
+    return DQNTrainer(
+        collector=collector(TensorDictSequential(actor, greedy), env, workers, **settings),
+        total_frames=frames,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=optimizer,
+        replay_buffer=buffer,
+        target_net_updater=updater,
+        greedy_module=greedy,
+        learner_backend="ray",
+        learner_backend_options={"store_host": "127.0.0.1", "resources_per_rank": SMALL},
+        progress_bar=False,
+        enable_logging=False,
+        **kwargs,
+    )
+
+
+def read(file):
+    lines = [line.split() for line in file.read_text().splitlines()]
+    return [line[0] for line in lines], [int(line[1]) for line in lines if line[0] == "update"]
+
+
+def expected(transitions, **settings):
+    return [kind for kind, _ in oracles.timeline(transitions, **settings)]
+
+
+PACE = {"rate": (2, 1), "starts": 8, "every": 10, "unit": "transitions"}
+
+
+@pytest.mark.parametrize("slower", ["collector", "learner"])
+def test_the_ray_learner_stays_within_the_tolerance(slower, buffer, tmp_path):
+    env, seconds = (partial(Slow, 0.1), 0.0) if slower == "collector" else (Slow, 0.2)
+    logging = {"logger": Logs(), "log_interval": 0, "async_collection": True}
+    trainer = ray_learner(buffer, tmp_path / "diary", env, seconds, workers=2, **logging)
+    add(trainer, Sync(10, "transitions"), Throttle(train_freq=2, tolerance=5))
+    assert explain(trainer).findings == []
+    trainer.train()
+    events, stored = read(tmp_path / "diary")
+    leads = [(count - 8) // 2 - made for made, count in enumerate(stored)]
+    assert events == expected(48, **PACE) and min(leads) >= 1 and max(leads) <= 5
+    check_stored_once(buffer[:][watch.ROW], 48)
+    assert trainer.logger.values["throttle/updates"][-1] == 20
+    assert trainer.greedy_module.eps.item() == pytest.approx(1 - 48 / off_policy.ANNEALING)
+
+
+def test_the_ray_learner_in_step_with_its_collector_stops_and_resumes(buffer, tmp_path):
+    for frames in (20, 48):
+        saving = {"checkpoint": Checkpoint(), "save_trainer_file": tmp_path / "saved"}
+        trainer = ray_learner(buffer, tmp_path / "diary", owned=False, frames=frames, **saving)
+        add(trainer, Throttle(train_freq=2), Sync(10, "transitions"))
+        for hook in (EpochValueHook(), LogProbCheckHook(), TargetKLHook(1), FastUpdateHook()):
+            with pytest.raises(ValueError, match="learner_backend='local'"):
+                hook.register(trainer)
+        if frames == 48:
+            buffer.empty()
+            trainer.load_from_file(tmp_path / "saved")
+        trainer.train()
+    assert read(tmp_path / "diary")[0] == expected(48, **PACE) and len(buffer) == 48
+
+
+def test_the_sync_hook_alone_on_the_ray_learner(buffer, tmp_path):
+    add(ray_learner(buffer, tmp_path / "diary", frames=16), Sync(3, "updates")).train()
+    assert read(tmp_path / "diary")[0] == (["update"] * 3 + ["sync"]) * 2
+
+
+def test_a_local_learner_with_a_ray_collector():
+    trainer = off_policy.make_trainer(
+        frames=48, rollout=4, warm_up=8, collector=partial(collector, workers=2)
+    )
+    events = []
+    trainer.optimizer.register_step_pre_hook(lambda *_: events.append("update"))
+    trainer.updater.listener = lambda: events.append("sync")
+    said = explain(add(trainer, Throttle(train_freq=2), Sync(10, "transitions")))
+    trainer.train()
+    assert events == expected(48, **PACE) and said.updates_per_rollout == 2
+    check_stored_once(trainer.buffer[:][watch.ROW], 48)
+
+
+def test_a_killed_ray_worker_ends_a_local_learner_s_run_with_an_error(buffer):
+    loss, actor = off_policy.make_loss("plain")
+    trainer = Trainer(
+        collector=collector(actor, frames_per_batch=4, replay_buffer=buffer, sync=False),
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        optimization_stepper=DefaultOptimizationStepper(),
+        replay_buffer=buffer,
+        total_frames=10**9,
+        frame_skip=1,
+        optim_steps_per_batch=1,
+        async_collection=True,
+        progress_bar=False,
+    )
+    trainer.register_op("process_optim_batch", ReplayBufferTrainer(buffer).sample)
+    throttle, [worker] = Throttle(train_freq=2), trainer.collector.remote_collectors
+    trainer.register_op("post_optim", lambda: throttle.updates >= 5 and ray.kill(worker))
+    with pytest.raises(RuntimeError, match="the collector failed: ActorDiedError"):
+        add(trainer, throttle).train()
+
+
+@pytest.mark.parametrize("hook", [RolloutValueHook, EpochValueHook])
+def test_value_hooks_with_a_ray_collector(hook):
+    loss = tiny.ppo_loss()
+    trainer = tiny.PPOTrainer(
+        collector=collector(loss.actor_network, workers=2, frames_per_batch=tiny.ROWS),
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=0.02),
+        gae=tiny.gae_for(loss),
+        replay_buffer=tiny.make_buffer(),
+        weight_update_map={"policy": "loss_module.actor_network"},
+        total_frames=3 * tiny.ROWS,
+        optim_steps_per_batch=None,
+        frame_skip=1,
+        progress_bar=False,
+    )
+    for epoch in watch.train(add(trainer, hook(), LogProbCheckHook())):
+        due = epoch.first if hook is RolloutValueHook else epoch
+        oracles.close(epoch.seen["advantage"], due.gae(), 1e-5)
+
+
+def test_the_example():
+    command = [sys.executable, "examples/dqn_ray.py", "--total-frames", "1280", "--workers", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "1,280 transitions, 64 updates" in done.stdout, done.stderr

@@ -1,0 +1,128 @@
+"""Have one of a collector's workers put one rollout into the replay buffer."""
+
+from __future__ import annotations
+
+import importlib
+import queue
+import threading
+from typing import Any
+
+from torchrl.collectors import Collector, MultiCollector
+
+from torchrl_ext import _host
+
+POLL_SECONDS = 0.25  # how soon a blocked wait notices a dead worker, or the end of the run
+
+
+class Workers:
+    """``collect`` blocks, and is called from as many threads as there are workers."""
+
+    count = 1
+    rollout: int
+    """The transitions that one call stores."""
+
+    def __init__(self, collector: Any) -> None:
+        self._collector = collector
+        self.stopping = threading.Event()
+
+    def collect(self, slot: int, random: bool) -> None:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Called once, from the trainer's thread, before any collection."""
+
+
+class InThread(Workers):
+    def __init__(self, collector: Collector) -> None:
+        super().__init__(collector)
+        self.rollout = collector.requested_frames_per_batch
+        self._rollouts = collector.iterator()
+
+    def collect(self, slot: int, random: bool) -> None:
+        next(self._rollouts)
+
+
+class InProcesses(Workers):
+    def __init__(self, collector: MultiCollector) -> None:
+        super().__init__(collector)
+        self.count = collector.num_workers
+        sizes = {collector.frames_per_batch_worker(worker_idx=n) for n in range(self.count)}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"the workers' rollouts have different sizes, {sorted(sizes)}. Give the collector "
+                "one number as frames_per_batch."
+            )
+        [self.rollout] = sizes
+        self._idle = list(range(self.count))
+
+    def prepare(self) -> None:
+        # A worker rounds its share up to a multiple of its environments.
+        self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
+
+    def collect(self, slot: int, random: bool) -> None:
+        collector = self._collector
+        try:
+            _host.request_rollout(collector, self._idle.pop(), random)
+        except OSError:
+            self._check_alive()
+            raise
+        while not self.stopping.is_set():
+            try:
+                # All workers answer on one queue, so this may be another thread's.
+                self._idle.append(collector.queue_out.get(timeout=POLL_SECONDS)[0])
+            except queue.Empty:
+                self._check_alive()
+            else:
+                self._check_alive()
+                return
+        raise InterruptedError
+
+    def _check_alive(self) -> None:
+        for index, process in enumerate(self._collector.procs):
+            if not process.is_alive():
+                _host.break_write_lock(self._collector.replay_buffer)
+                raise RuntimeError(
+                    f"worker {index} ended with exit code {process.exitcode}. If it raised an "
+                    "error, that is printed above"
+                )
+
+
+class OnRay(Workers):
+    def __init__(self, collector: Any) -> None:
+        super().__init__(collector)
+        self.count, self.rollout = collector.num_collectors, collector.frames_per_batch
+        self.rollout //= 1 if _host.is_unsynchronised(collector) else self.count
+
+    def prepare(self) -> None:
+        self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
+
+    def collect(self, slot: int, random: bool) -> None:
+        ray = importlib.import_module("ray")
+        future = self._collector.remote_collectors[slot].next.remote()
+        while not ray.wait([future], timeout=POLL_SECONDS)[0]:
+            if self.stopping.is_set():
+                raise InterruptedError
+        ray.get(future)
+
+
+def workers_of(collector: Any) -> Workers:
+    if getattr(collector, "replay_buffer", None) is None:
+        raise ValueError(
+            "with async_collection=True the collector must fill the replay buffer itself. Build it "
+            "with replay_buffer=..."
+        )
+    if collector.trajs_per_batch or collector.replay_write_mode == "trajectory":
+        raise ValueError(
+            "the collector writes whole trajectories, whose length the throttle cannot know before "
+            "it lets them be collected. Have it write rollouts, or use async_collection=False."
+        )
+    if isinstance(collector, Collector):
+        return InThread(collector)
+    if isinstance(collector, MultiCollector):
+        return InProcesses(collector)
+    if hasattr(collector, "remote_collectors"):
+        return OnRay(collector)
+    raise ValueError(
+        f"the throttle cannot make a {type(collector).__name__} wait. Use a Collector, a "
+        "MultiCollector or a RayCollector, or async_collection=False."
+    )
