@@ -23,6 +23,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/throttle.py
 	$(BIN)/python benchmarks/checks.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/limiter.py
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"

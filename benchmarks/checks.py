@@ -8,39 +8,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from contenders import TASKS
+from contenders.with_torchrl import build
 from harness import print_header, print_row, start
-from tensordict.nn import TensorDictModule
-from torchrl.envs import GymEnv, SerialEnv
-from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
-from torchrl.trainers.algorithms import PPOTrainer
 
-from torchrl_ext import LogProbCheckHook, RolloutValueHook, TargetKLHook, _host
+from torchrl_ext import LogProbCheckHook, TargetKLHook, _host
 
-ROLLOUTS = 8
+ROLLOUTS = 16
 
 
-def make_trainer() -> PPOTrainer:
-    actor = ProbabilisticActor(
-        TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
-        in_keys=["logits"],
-        distribution_class=torch.distributions.Categorical,
-        return_log_prob=True,
-    )
-    trainer = PPOTrainer.from_env(
-        SerialEnv(8, partial(GymEnv, "CartPole-v1", categorical_action_encoding=True)),
-        actor=actor,
-        critic=ValueOperator(MLP(4, 1, num_cells=[64, 64])),
-        total_frames=ROLLOUTS * 1024,
-        progress_bar=False,
-        enable_logging=False,
-    )
-    RolloutValueHook().register(trainer)
-    return trainer
-
-
-def share(hook: Any) -> tuple[float, float]:
+def share(hook: Any, fast: bool) -> tuple[float, float]:
     """Return the milliseconds per rollout in a hook's ops, and their share of the run."""
-    trainer, own = make_trainer(), 0.0
+    task = TASKS["ppo"]._replace(transitions=ROLLOUTS * 1024)
+    trainer, own = build("ppo", task, fast), 0.0
     hook.register(trainer)
 
     def timed(function: Any, *args: Any) -> Any:
@@ -63,15 +43,16 @@ def share(hook: Any) -> tuple[float, float]:
 
 
 def main() -> None:
-    rounds = start(__doc__, ["torch", "torchrl"], threads=1, rounds=5)
+    rounds = start(__doc__, ["torch", "torchrl"], threads=1, rounds=3)
     torch.set_grad_enabled(True)
     warnings.simplefilter("ignore")
     logging.getLogger("torchrl").setLevel(logging.WARNING)
-    print_header("hook", "per rollout", "share of the run")
+    print_header("hook", "trainer", "per rollout", "share of the run")
     for make in (LogProbCheckHook, partial(TargetKLHook, 1e6)):
-        turns = [share(make()) for _ in range(rounds)]
-        time_, part = map(statistics.median, zip(*turns, strict=True))
-        print_row(f"`{type(make()).__name__}`", f"{time_:.1f} ms", f"{part:.1%}")
+        for name, fast in (("stock", False), ("fast path", True)):
+            turns = [share(make(), fast) for _ in range(rounds)]
+            time_, part = map(statistics.median, zip(*turns, strict=True))
+            print_row(f"`{type(make()).__name__}`", name, f"{time_:.1f} ms", f"{part:.1%}")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ def local_instance():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("RAY_worker_niceness", "0")  # or tests that run beside these starve them
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=4)
         yield
@@ -229,4 +230,4 @@ def test_value_hooks_with_a_ray_collector(hook):
 def test_the_example():
     command = [sys.executable, "examples/dqn_ray.py", "--total-frames", "1280", "--workers", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "1,280 transitions, 64 updates" in done.stdout, done.stderr
+    assert "1,280 transitions, 64 updates" in done.stdout, done.stderr[-3000:]

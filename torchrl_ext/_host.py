@@ -126,6 +126,13 @@ def break_write_lock(buffer: ReplayBuffer) -> None:
         buffer._write_lock.release()
 
 
+def acknowledge_weights(collector: Any) -> None:
+    """Answer for every worker, so that a weight copy stops waiting for a dead one."""
+    for scheme in (collector._weight_sync_schemes or {}).values():
+        for answers in getattr(scheme, "_ack_queues", {}).values():
+            answers.put("updated")
+
+
 def step_learner(trainer: Trainer, steps: int) -> None:
     """Have the Ray learner make some updates, and log them as the trainer's loop would."""
     receipt = trainer._execution_backend.step(steps)

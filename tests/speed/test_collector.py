@@ -33,7 +33,8 @@ IDS = ("collector", "traj_ids")
 ENVS = {
     "next step": gyms.vector,
     "same step": lambda **kw: gyms.vector(mode=AutoresetMode.SAME_STEP, **kw),
-    "disabled": lambda **kw: gyms.vector(mode=AutoresetMode.DISABLED, **kw),
+    "native, same step": lambda **kw: gyms.native(ENVS["same step"](**kw)),
+    "native, disabled": lambda **kw: gyms.native(gyms.vector(mode=AutoresetMode.DISABLED, **kw)),
     "async": lambda **kw: gyms.vector(cls=AsyncVectorEnv, **kw),
 }
 

@@ -11,7 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.data import SamplerWithoutReplacement
 
 from tests import background, off_policy, oracles, tiny, watch
-from tests.background import COLLECTORS, Slow, check_stored_once, make_trainer
+from tests.background import Slow, check_stored_once, make_trainer
 from tests.off_policy import Logs, add
 from torchrl_ext import FastUpdateHook, explain
 from torchrl_ext import TargetSyncHook as Sync
@@ -41,7 +41,7 @@ def watched(trainer, seconds=0.0):
 
 
 @pytest.mark.parametrize("slower", ["collector", "learner"])
-@pytest.mark.parametrize("kind", COLLECTORS)
+@pytest.mark.parametrize("kind", ["thread", "async processes"])
 def test_updates_stay_within_the_tolerance_and_all_are_made(kind, slower):
     # Two transitions owe one update. The faster side takes a tenth of the slower's time, or less.
     env = partial(Slow, 0.05 if slower == "collector" else 0.0)
@@ -116,18 +116,18 @@ def test_an_error_in_the_collector_s_thread_is_raised_with_its_cause(after):
     assert isinstance(error.value.__cause__, ZeroDivisionError)
 
 
-@pytest.mark.parametrize("holding_the_lock", [False, True])
-def test_a_killed_worker_ends_the_run_with_an_error(holding_the_lock):
+@pytest.mark.parametrize("moment", ["holding the buffer's lock", "before a weight copy"])
+def test_a_killed_worker_ends_the_run_with_an_error(moment):
     trainer = make_trainer("async processes", frames=10**9)
 
     def kill():
         if trainer.collected_frames >= 16 and (victim := trainer.collector.procs[1]).is_alive():
-            if holding_the_lock:
+            if "lock" in moment:
                 vars(trainer.buffer)["_write_lock"].acquire()
             os.kill(victim.pid, signal.SIGKILL)
             victim.join()
 
-    trainer.register_op("pre_optim_steps", kill)
+    trainer.register_op("pre_optim_steps" if "lock" in moment else "post_epoch", kill)
     with pytest.raises(RuntimeError, match="worker 1 ended with exit code -9"):
         add(trainer, Throttle(train_freq=2)).train()
 

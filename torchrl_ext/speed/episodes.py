@@ -30,6 +30,8 @@ class Episodes:
     def __init__(self, env: VectorEnv, observations: Observations) -> None:
         self._env, self._read = env, observations.read
         self._mode = _autoreset_mode(env)
+        # Stepping these directly saves the vector environment's copies and its merging of infos.
+        self._parts = env.envs if type(env) is SyncVectorEnv else None
         self.started = False
         self.next_id = 0
 
@@ -47,8 +49,13 @@ class Episodes:
         self._ids[envs] = np.arange(first, self.next_id)
 
     def step(self, action: np.ndarray) -> Step:
-        observation, reward, terminated, truncated, info = self._env.step(action)
-        after = self._read(observation)
+        if self._parts is None:
+            results: Any = self._env.step(action)
+        else:
+            steps = [part.step(each) for part, each in zip(self._parts, action, strict=True)]
+            results = zip(*steps, strict=True)
+        observation, reward, terminated, truncated, info = results
+        after = self._read(observation, listed=self._parts is not None)
         reward = np.array(reward, np.float32)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         real, done = self._real, terminated | truncated
@@ -62,7 +69,11 @@ class Episodes:
             return step
         self._returns[done] = 0
         self.renumber(done)
-        if self._mode is AutoresetMode.DISABLED:
+        if self._parts is not None:
+            self.observation = [each.copy() for each in after]
+            for index in np.flatnonzero(done):
+                _put(self.observation, index, self._read(self._parts[index].reset()[0]))
+        elif self._mode is AutoresetMode.DISABLED:
             fresh = self._read(self._env.reset(options={"reset_mask": done})[0])
             for new, old in zip(fresh, after, strict=True):
                 new[~done] = old[~done]
@@ -70,9 +81,13 @@ class Episodes:
         elif self._mode is AutoresetMode.SAME_STEP:
             self.observation = [each.copy() for each in after]
             for index in np.flatnonzero(done):
-                for array, final in zip(after, self._read(_final(info, index)), strict=True):
-                    array[index] = final
+                _put(after, index, self._read(_final(info, index)))
         return step
+
+
+def _put(arrays: list[np.ndarray], index: Any, rows: list[np.ndarray]) -> None:
+    for array, row in zip(arrays, rows, strict=True):
+        array[index] = row
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

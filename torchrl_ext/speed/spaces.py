@@ -24,13 +24,13 @@ class Observations:
         self.has_discrete = any(isinstance(leaf, spaces.Discrete) for _, leaf in self._leaves)
         self.one_hot = True
 
-    def read(self, observation: Any) -> list[np.ndarray]:
-        """Copy an observation, batched or not: environments may reuse their arrays."""
+    def read(self, observation: Any, listed: bool = False) -> list[np.ndarray]:
+        """Copy an observation, a batch or a list of them: environments may reuse their arrays."""
         arrays = []
         for path, space in self._leaves:
             entry = observation
             for name in path:
-                entry = entry[name]
+                entry = [each[name] for each in entry] if listed else entry[name]
             array = np.array(entry, dtype=space.dtype)
             if self.one_hot and isinstance(space, spaces.Discrete):
                 array = (array[..., None] - space.start == np.arange(space.n)).astype(np.int64)

@@ -6,11 +6,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from torchrl_ext.throttle.timeline import Timeline
 from torchrl_ext.throttle.workers import POLL_SECONDS, Workers
 
 MIN_STALL_SECONDS, STALL_FACTOR = 60, 10
+SENDER = -1
 
 
 class Limiter:
@@ -71,6 +73,17 @@ class Limiter:
             self._check()
             self._changed.notify_all()
 
+    def guarded(self, function: Callable[[], None]) -> None:
+        """Call what waits for the workers, as a weight copy does, and notice if one dies."""
+        with self._changed:
+            self._under_way[SENDER] = time.perf_counter()
+            self._sender = threading.Thread(
+                target=self._attempt, args=(SENDER, function), name="throttle", daemon=True
+            )
+            self._sender.start()
+            while SENDER in self._under_way:
+                self._sleep()
+
     def settle(self) -> None:
         """Wait for the rollouts under way, count them, and start no more until the next turn."""
         if self._threads:
@@ -88,6 +101,9 @@ class Limiter:
             self._changed.wait_for(lambda: not self._under_way, patience)
             self.workers.stopping.set()
             self._changed.notify_all()
+        if SENDER in self._under_way:
+            self.workers.release()
+            self._sender.join(4 * POLL_SECONDS)
         for thread in self._threads:
             thread.join(4 * POLL_SECONDS)  # Python cannot end a thread that an environment blocks
         if self._threads:
@@ -96,13 +112,17 @@ class Limiter:
 
     def _sleep(self) -> None:
         self._check()
-        self._changed.wait(POLL_SECONDS)
+        if not self._changed.wait(POLL_SECONDS):
+            try:
+                self.workers.check_alive()
+            except RuntimeError as error:
+                self._error = self._error or error
 
     def _check(self) -> None:
         limit = self._stall_timeout or max(MIN_STALL_SECONDS, STALL_FACTOR * self._longest)
         if time.perf_counter() - min(self._under_way.values(), default=math.inf) > limit:
             self._error = self._error or TimeoutError(
-                f"a worker has stalled: it gave no rollout in {limit:.3g} s. If its rollouts take "
+                f"a worker has stalled: it gave no answer in {limit:.3g} s. If its rollouts take "
                 "that long, raise the throttle's stall_timeout"
             )
         if self._error is not None:
@@ -132,15 +152,18 @@ class Limiter:
                 self._launched += workers.rollout
                 self._under_way[slot] = launched = time.perf_counter()
                 self._worker_wait += launched - began
-            try:
-                workers.collect(slot, random)
-            except BaseException as error:
-                with self._changed:
-                    self._error = self._error or error
-                    self._changed.notify_all()
-                return
+            self._attempt(slot, partial(workers.collect, slot, random))
+
+    def _attempt(self, slot: int, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except BaseException as error:
             with self._changed:
-                self._longest = max(self._longest, time.perf_counter() - self._under_way.pop(slot))
-                self._delivered += workers.rollout
-                self._starved = False
+                self._error = self._error or error
                 self._changed.notify_all()
+            return
+        with self._changed:
+            self._longest = max(self._longest, time.perf_counter() - self._under_way.pop(slot))
+            if slot != SENDER:
+                self._delivered, self._starved = self._delivered + self.workers.rollout, False
+            self._changed.notify_all()

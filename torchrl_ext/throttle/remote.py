@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -19,6 +20,20 @@ def is_remote(buffer: Any) -> bool:
     return getattr(buffer, "service_backend", None) == "ray"
 
 
+def shape_writes(collector: Any) -> None:
+    """Have Ray workers that fill the buffer write flat, dense rows.
+
+    As a lazy stack, a rollout is refused if it has entries that the warm-up's lacked.
+    """
+    if getattr(collector, "replay_buffer", None) is not None:
+        postprocs = collector.get_distant_attr("postproc")
+        collector.map_fn("__setattr__", [("postproc", partial(_flat, each)) for each in postprocs])
+
+
+def _flat(postproc: Any, rollout: TensorDictBase) -> TensorDictBase:
+    return flat_rows((rollout if postproc is None else postproc(rollout)).contiguous())
+
+
 class RemoteStore:
     """Stands in for a ``TransitionStore``. Without ``replay`` the Ray learner's loop stores."""
 
@@ -29,6 +44,7 @@ class RemoteStore:
 
     def place(self) -> None:
         if self.replay is not None:
+            shape_writes(self._trainer.collector)
             for op in self.replay.extend_ops:
                 _host.remove_op(self._trainer, op)
             _host.replace_op(self._trainer, self.replay.sample_op, self.replay.sample)
@@ -104,6 +120,7 @@ class RemoteLearner:
 
     def place(self) -> None:
         trainer = self._trainer
+        shape_writes(trainer.collector)
         trainer.collector.init_random_frames = math.inf
         trainer.register_op("shutdown", self._release)
         _host.insert_op(trainer, "pre_steps_log", 0, self._pacer.rollout)

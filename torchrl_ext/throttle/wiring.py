@@ -7,6 +7,7 @@ the buffer.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
@@ -16,6 +17,7 @@ from torchrl.trainers.algorithms import OnPolicyTrainer
 from torchrl_ext import _host
 from torchrl_ext.hook import check_no_accumulation, hooks_of
 from torchrl_ext.replay import StockReplay, find_replay, replay_ops
+from torchrl_ext.throttle.background import background_of
 from torchrl_ext.throttle.pacer import Interval, Pacer
 from torchrl_ext.throttle.remote import (
     RemoteLearner,
@@ -158,3 +160,8 @@ def _place_throttle(trainer: Trainer, throttle: Throttle, timeline: Timeline) ->
     for op in _host.ops(trainer, "post_steps"):
         if type(op.function) is UpdateWeights and op.function.interval_unit == "batches":
             _host.replace_op(trainer, op, WeightCopy(op.function, timeline))
+    background = background_of(trainer)
+    if background is not None and background.limiter.workers.are_remote:
+        for op in _host.ops(trainer, "post_optim", "post_steps"):
+            if isinstance(op.function, (UpdateWeights, WeightCopy)):
+                _host.replace_op(trainer, op, partial(background.limiter.guarded, op.function))

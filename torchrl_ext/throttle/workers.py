@@ -18,6 +18,7 @@ class Workers:
     """``collect`` blocks, and is called from as many threads as there are workers."""
 
     count = 1
+    are_remote = True
     rollout: int
     """The transitions that one call stores."""
 
@@ -31,8 +32,16 @@ class Workers:
     def prepare(self) -> None:
         """Called once, from the trainer's thread, before any collection."""
 
+    def check_alive(self) -> None:
+        """Raise if a worker has died and ``collect`` may not notice."""
+
+    def release(self) -> None:
+        """End any wait for a worker's answer."""
+
 
 class InThread(Workers):
+    are_remote = False
+
     def __init__(self, collector: Collector) -> None:
         super().__init__(collector)
         self.rollout = collector.requested_frames_per_batch
@@ -64,20 +73,22 @@ class InProcesses(Workers):
         try:
             _host.request_rollout(collector, self._idle.pop(), random)
         except OSError:
-            self._check_alive()
+            self.check_alive()
             raise
         while not self.stopping.is_set():
             try:
                 # All workers answer on one queue, so this may be another thread's.
                 self._idle.append(collector.queue_out.get(timeout=POLL_SECONDS)[0])
             except queue.Empty:
-                self._check_alive()
+                self.check_alive()
             else:
-                self._check_alive()
                 return
         raise InterruptedError
 
-    def _check_alive(self) -> None:
+    def release(self) -> None:
+        _host.acknowledge_weights(self._collector)
+
+    def check_alive(self) -> None:
         for index, process in enumerate(self._collector.procs):
             if not process.is_alive():
                 _host.break_write_lock(self._collector.replay_buffer)
