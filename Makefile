@@ -4,7 +4,7 @@ VENV ?= .venv
 EXAMPLE ?= ppo
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/$(EXAMPLE).py $(ARGS)
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m sphinx --fail-on-warning docs docs/_build
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/scan.py

@@ -1,4 +1,4 @@
-"""The examples and the README, run as a user would."""
+"""The examples, run as a user would."""
 
 import re
 import runpy
@@ -7,12 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchrl.checkpoint import Checkpoint
-
-from tests import off_policy, tiny
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,6 +53,14 @@ def test_a_short_run_shows_logs_and_draws_its_returns(env, mode, ppo, capsys, tm
     assert {"mean_return", "advantage/explained_variance"} <= set(tags)
     assert {"log_prob_check/max_error", "target_kl/kl"} <= set(tags)
     assert ("advantage/shift_epoch_2" in tags) == (mode == "epoch")
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_the_stock_parts_are_one_flag_away(name, example, capsys, monkeypatch):
+    monkeypatch.setattr("torchrl_ext.VectorCollector", None)
+    monkeypatch.setattr("torchrl_ext.FastUpdateHook", None)
+    example(name, "--stock", "--total-frames", "110")
+    assert "Evaluation return" in capsys.readouterr().out
 
 
 def test_a_seed_repeats_its_run(ppo, capsys):
@@ -179,36 +184,3 @@ def test_a_bad_flag_gives_one_line(name, args, example, capsys):
         example(name, *args)
     [line] = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and args[0] in line
-
-
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/throttle.md"])
-def test_the_throttle_s_snippet_trains(page):
-    snippet = next(each for each in snippets(page) if "ThrottledOptimizerHook" in each)
-    trainer = off_policy.make_trainer(frames=1020, rollout=60)
-    exec(snippet, {"trainer": trainer})
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
-
-
-def test_the_sampler_s_snippet_makes_one_pass():
-    [snippet], names = (
-        snippets("docs/trajectory-sampler.md"),
-        {"rollout": tiny.random_rollout(8, 128)},
-    )
-    exec(snippet, names)
-    assert torch.cat(names["minibatches"])["index"].sort().values.tolist() == list(range(1024))
-
-
-def test_the_readme_s_snippet_trains():
-    snippet, _ = snippets("README.md")
-    setup, train = snippet.rsplit("trainer.train()", 1)[0], "trainer.train()"
-    names, lengths = {}, []
-    exec(setup, names)
-    names["trainer"].register_op(
-        "pre_steps_log", lambda batch: lengths.append(1 / batch["next", "done"].float().mean())
-    )
-    exec(train, names)
-    assert torch.stack(lengths[-2:]).mean() > 2 * lengths[0]

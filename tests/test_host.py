@@ -1,5 +1,6 @@
 """One test for each private name of TorchRL that ``_host`` relies on, so an upgrade fails here."""
 
+import importlib
 import inspect
 
 import pytest
@@ -134,3 +135,69 @@ def test_a_loss_reads_value_estimator_from_its_dict():
 
 def test_distributed_collectors_keep_sync():
     assert "self._sync = sync" in inspect.getsource(RayCollector.__init__)
+
+
+def test_post_loss_hook_runs_that_stage():
+    trainer, seen = tiny.plain_trainer(), []
+    trainer.register_op("post_loss", seen.append)
+    _host.run_post_loss(trainer, "batch")
+    assert seen == ["batch"]
+
+
+def test_schemas_tell_written_arguments_and_out_variants():
+    aten, x = torch.ops.aten, torch.zeros(2)
+    assert _host.written_arguments(aten.add_.Tensor, (x, torch.ones(2)), {}) == [x]
+    assert _host.out_variant(aten.add.Tensor, ignoring=()) == (aten.add.out, ["out"])
+    assert _host.READ_SCALAR(x[0]) == 0 and _host.CONVERT(x, dtype=torch.long).dtype == torch.long
+
+
+def test_hook_tables_of_modules_tensors_and_optimizers():
+    module = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(module.parameters())
+    assert not _host.hooks_in([module, module.weight]) and not _host.is_observed(optimizer)
+    module.register_forward_hook(print)
+    module.weight.register_hook(abs)
+    assert _host.hooks_in([module, module.weight]) == [print, abs]
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert _host.is_observed(optimizer)
+    optimizer.step()
+    assert not _host.is_observed(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert _host.is_observed(optimizer)
+
+
+def test_tensordict_s_entries_and_new_unsafe():
+    rollout = tiny.random_rollout(3)
+    assert (_host.assemble(_host.leaves_of(rollout), [3]) == rollout).all()
+    assert list(_host.entries_of(tiny.ppo_loss().critic_network_params)) == ["module"]
+
+
+def test_a_buffer_s_cursor_contents_and_counters():
+    buffer = off_policy.make_buffer(4)
+    buffer.extend(tiny.random_rollout(1))
+    _host.note_written(buffer, slice(1, 3))
+    _host.note_sampled(buffer, 5)
+    assert (len(buffer), buffer.write_count, _host.write_cursor(buffer)) == (3, 3, 3)
+    assert buffer._counter_value(buffer._sampled_item_count_value) == 5
+    assert len(_host.contents_of(buffer.storage)) == 4 and _host.does_nothing_more(buffer)
+    assert not _host.does_nothing_more(off_policy.make_buffer(prefetch=1))
+
+
+def test_a_shared_buffer_s_write_lock():
+    buffer = off_policy.make_buffer().share()
+    _host.break_write_lock(buffer)
+    assert buffer._write_lock.acquire(block=False)
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("collectors._runner", ['"continue_random"', "queue_out.put((idx, j)"]),
+        ("weight_update._shared", ["self._ack_queues"]),
+        ("trainers._ray_execution", ["self._actors", "self.objects = objects", "self.learner ="]),
+        ("trainers.trainers", ["self._execution_backend", "def _publish_execution_weights"]),
+    ],
+)
+def test_names_that_only_other_processes_use(module, names):
+    source = inspect.getsource(importlib.import_module(f"torchrl.{module}"))
+    assert [name for name in names if name not in source] == []

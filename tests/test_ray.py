@@ -25,6 +25,7 @@ from tests.off_policy import Logs, add
 from torchrl_ext import (
     EpochValueHook,
     FastUpdateHook,
+    InLossValueHook,
     LogProbCheckHook,
     RolloutValueHook,
     TargetKLHook,
@@ -180,7 +181,7 @@ def test_a_local_learner_with_a_ray_collector():
     events = []
     trainer.optimizer.register_step_pre_hook(lambda *_: events.append("update"))
     trainer.updater.listener = lambda: events.append("sync")
-    said = explain(add(trainer, Throttle(train_freq=2), Sync(10, "transitions")))
+    said = explain(add(trainer, Throttle(train_freq=2), Sync(10, "transitions"), FastUpdateHook()))
     trainer.train()
     assert events == expected(48, **PACE) and said.updates_per_rollout == 2
     check_stored_once(trainer.buffer[:][watch.ROW], 48)
@@ -207,8 +208,9 @@ def test_a_killed_ray_worker_ends_a_local_learner_s_run_with_an_error(buffer):
         add(trainer, throttle).train()
 
 
-@pytest.mark.parametrize("hook", [RolloutValueHook, EpochValueHook])
-def test_value_hooks_with_a_ray_collector(hook):
+@pytest.mark.parametrize("hook", [RolloutValueHook, EpochValueHook, InLossValueHook])
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_on_policy_hooks_with_a_ray_collector(hook):
     loss = tiny.ppo_loss()
     trainer = tiny.PPOTrainer(
         collector=collector(loss.actor_network, workers=2, frames_per_batch=tiny.ROWS),
@@ -222,9 +224,12 @@ def test_value_hooks_with_a_ray_collector(hook):
         frame_skip=1,
         progress_bar=False,
     )
-    for epoch in watch.train(add(trainer, hook(), LogProbCheckHook())):
-        due = epoch.first if hook is RolloutValueHook else epoch
-        oracles.close(epoch.seen["advantage"], due.gae(), 1e-5)
+    add(trainer, hook(), LogProbCheckHook(), TargetKLHook(1e6), FastUpdateHook())
+    for epoch in watch.train(trainer):
+        assert torch.equal(epoch.seen[watch.ROW], watch.in_order(epoch.rollout)[watch.ROW])
+        if hook is not InLossValueHook:
+            due = epoch.first if hook is RolloutValueHook else epoch
+            oracles.close(epoch.seen["advantage"], due.gae(), 1e-5)
 
 
 def test_the_example():

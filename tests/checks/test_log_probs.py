@@ -104,6 +104,7 @@ BUGS = [
         lambda: steered(gaussian(), collector={"init_random_frames": tiny.ROWS}),
     ),
     ("lag", lambda: detached(tiny.plain_trainer(rollouts=3))),
+    ("lag", lambda: trainer(acting=categorical())),
     ("stale buffer rows", lambda: trainer(replay_buffer=tiny.make_buffer(8 * tiny.ROWS))),
     (NORMALISATION, lambda: trainer(categorical(RunningMean()))),
     (NORMALISATION, lambda: trainer(categorical(Apply(lambda x: x - x.mean(0))))),

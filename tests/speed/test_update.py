@@ -120,6 +120,11 @@ def freeze(trainer):
     next(trainer.loss_module.parameters()).requires_grad_(False)
 
 
+def swap_loss(trainer):
+    loss = trainer.loss_module
+    trainer.loss_module = ClipPPOLoss(loss.actor_network, loss.critic_network, critic_coeff=0.01)
+
+
 def change_mode(trainer):
     trainer.loss_module.actor_network.eval()
 
@@ -128,7 +133,7 @@ def change_mode(trainer):
     "change",
     [
         *[anneal_buffer, rebind_buffer, anneal_rate, change_a_setting],
-        *[anneal_clipping, swap_memory, freeze, change_mode],
+        *[anneal_clipping, swap_memory, freeze, swap_loss, change_mode],
     ],
 )
 def test_a_trace_freezes_nothing_that_changes(change, compare):

@@ -44,8 +44,8 @@ FIXES = {
     "exploration noise": "The actor explores by itself. Give the collector the actor alone.",
     "changed actions": "Store the action as it was drawn. Move any noise, clipping or rescaling "
     "into the environment.",
-    "lag": "Send the collector the weights after every rollout, with UpdateWeights(collector, 1), "
-    "and collect synchronously; or correct for the lag with VTrace.",
+    "lag": "Send the collector the weights before training, and after every rollout with "
+    "UpdateWeights(collector, 1); or correct for the lag with VTrace.",
     "unknown": "Check that the weights, the modes, the observations, the actions and the "
     "log-probabilities are those of the collection.",
 }
@@ -206,11 +206,22 @@ def _lag(case: Case) -> Finding | None:
         return None
     if history.lag_expected:
         return "lag", "the collector acts on older weights than the loss's"
+    if _has_other_weights(history.acting_policy, case.scorer.policy):
+        return "lag", "the collector's policy has other weights than the loss's"
     if not history.has_passed or history.rollout is None or inconsistent is None:
         return None
     if any(new.any() for new in history.rollout.changed(case.data)):
         return None
     return "lag", "the rows are as collected, and were right until the weights changed"
+
+
+def _has_other_weights(acting: Any, actor: Any) -> bool:
+    theirs, ours = (list(getattr(each, "parameters", list)()) for each in (acting, actor))
+    if [each.shape for each in theirs] != [each.shape for each in ours] or any(
+        each.is_meta for each in theirs
+    ):
+        return False
+    return not all(torch.equal(a.to(b), b) for a, b in zip(theirs, ours, strict=True))
 
 
 def _name(modules: list[Any]) -> str:

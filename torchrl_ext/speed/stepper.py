@@ -22,9 +22,12 @@ class FastStepper(OptimizationStepper):
         self._stock = stepper or _host.ops(trainer, "optimizer")[0].function
         self._replaces_ops = stepper is None
         self._weights: list[Tensor] = []
-        self._traced = Traced(trainer.loss_module, "FastUpdateHook: the loss", self._weights)
+        self._loss: Any = None
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        if trainer.loss_module is not self._loss:
+            self._loss = trainer.loss_module
+            self._traced = Traced(self._loss, "FastUpdateHook: the loss", self._weights)
         optimizer = self._stock.optimizer if self._replaces_ops else trainer.optimizer
         weights, traced = self._weights, self._traced
         weights[:] = [weight for group in optimizer.param_groups for weight in group["params"]]

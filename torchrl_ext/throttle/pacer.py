@@ -55,7 +55,9 @@ class Pacer:
         if self._background is not None:
             self._background.pacer = self
             # A checkpoint waits for the rollouts under way, after the trainer has counted.
-            trainer.collected_frames = trainer.collector.replay_buffer.write_count
+            # Of the trainer's loops, only the Ray learner's multiplies writes by frame_skip.
+            skip = 1 if trainer.learner_backend == "local" else trainer.frame_skip
+            trainer.collected_frames = trainer.collector.replay_buffer.write_count * skip
         if self.throttle is not None:
             self.throttle.start(self._sync)
 

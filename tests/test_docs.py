@@ -1,0 +1,227 @@
+"""Every snippet of the README and the manual, and every cell of its "Can I use?" table."""
+
+import importlib.util
+import re
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.checkpoint import Checkpoint, CheckpointRotation
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.objectives import A2CLoss, ClipPPOLoss, ReinforceLoss
+from torchrl.trainers import algorithms
+
+import torchrl_ext as ext
+from tests import background, gyms, off_policy, tiny, watch
+from tests.off_policy import add, make_trainer
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+SNIPPETS = {
+    (page, index): snippet
+    for page, text in sorted(PAGES.items())
+    for index, snippet in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
+}
+
+
+def updates(names):
+    [steps] = {int(state["step"]) for state in names["trainer"].optimizer.state.values()}
+    return steps
+
+
+def warmed_up(folder):
+    return {"trainer": make_trainer(frames=1020, rollout=60)}
+
+
+def with_rotation(folder):
+    def build(frames):
+        saving = {"checkpoint_rotation": CheckpointRotation(folder, keep_last=2)}
+        return make_trainer(frames=frames, checkpoint=Checkpoint(), **saving)
+
+    add(build(12), ext.ThrottledOptimizerHook(train_freq=4)).train()
+    return {"trainer": build(24)}
+
+
+def cartpole_actor(folder):
+    actor = TensorDictModule(lambda x: (x[..., 2] > 0).long(), ["observation"], ["action"])
+    return {"actor": actor, "trainer": tiny.ppo_trainer()}
+
+
+def lasts_longer(names):
+    """Than the 22 steps of a random policy."""
+    env = names["GymEnv"]("CartPole-v1")
+    with torch.no_grad():
+        return env.rollout(500, names["actor"]).numel() > 60
+
+
+# What each snippet takes for granted, and what must hold after it.
+CASES = {
+    ("README", 0): (lambda folder: {}, lasts_longer),
+    ("throttle", 0): (warmed_up, lambda names: updates(names) == 5),
+    ("checks", 0): (
+        lambda folder: {"trainer": tiny.ppo_trainer()},
+        lambda names: updates(names) >= 2,
+    ),
+    ("fast-gae", 0): (
+        lambda folder: {"critic": tiny.make_critic(), "rollout": tiny.random_rollout(2, 8)},
+        lambda names: names["rollout"]["advantage"].shape == (2, 8, 1),
+    ),
+    ("hydra", 0): (lambda folder: {}, lambda names: 4 <= updates(names) <= 64),
+    ("resuming", 0): (with_rotation, lambda names: updates(names) == 6),
+    ("scaling-out", 0): (
+        lambda folder: {"trainer": background.make_trainer("thread")},
+        lambda names: updates(names) == 24,
+    ),
+    ("speed", 0): (cartpole_actor, lambda names: names["collector"].next().shape == (8, 128)),
+    ("trajectory-sampler", 0): (
+        lambda folder: {"rollout": tiny.random_rollout(8, 128)},
+        lambda names: sorted(torch.cat(names["minibatches"])["index"].tolist()) == [*range(1024)],
+    ),
+    ("value-hooks", 0): (
+        lambda folder: {
+            "trainer": tiny.ppo_trainer(),
+            "cost_critic": tiny.make_critic(key="cost_value"),
+        },
+        lambda names: "cost_adv" in str(ext.explain(names["trainer"])),
+    ),
+}
+
+
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=str)
+def test_a_snippet_runs(snippet, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "docs")
+    given, holds = CASES[snippet]
+    names = given(tmp_path)
+    exec(SNIPPETS[snippet], names)
+    assert holds(names)
+
+
+def test_the_api_page_has_every_public_name():
+    assert sorted(re.findall(r"auto(?:class|function):: (\w+)", PAGES["api"])) == sorted(
+        ext.__all__
+    )
+
+
+def test_the_interquartile_mean_leaves_out_the_best_and_the_worst_of_five():
+    spec = importlib.util.spec_from_file_location("evidence", ROOT / "docs/evidence.py")
+    spec.loader.exec_module(evidence := importlib.util.module_from_spec(spec))
+    middle, low, high = evidence.with_interval([100, 1, 3, -50, 2])
+    assert middle == 2 and -50 <= low < 1 and 3 < high <= 100
+    assert np.array_equal(evidence.with_interval([7] * 5), [7, 7, 7])
+
+
+def in_this_process(policy, **settings):
+    return Collector(tiny.Walk(3), policy, **settings)
+
+
+def in_two_processes(policy, **settings):
+    return MultiSyncCollector([partial(tiny.Walk, 3)] * 2, policy, cat_results=0, **settings)
+
+
+def vectorised(policy, **settings):
+    return ext.VectorCollector(gyms.vector(), policy, **settings)
+
+
+def on_policy(name="PPOTrainer", cls=ClipPPOLoss, collector=in_this_process, **kwargs):
+    loss, buffer = cls(tiny.make_actor(), tiny.make_critic()), tiny.make_buffer()
+    owned = {"replay_buffer": buffer} if kwargs.pop("owned", False) else {}
+    return getattr(algorithms, name)(
+        collector=collector(loss.actor_network, frames_per_batch=tiny.ROWS, **owned),
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        total_frames=2 * tiny.ROWS,
+        frame_skip=1,
+        replay_buffer=buffer,
+        optim_steps_per_batch=None,
+        progress_bar=False,
+        **kwargs,
+    )
+
+
+def plain():
+    trainer = tiny.plain_trainer(optim_steps_per_batch=3)
+    trainer.loss_module.make_value_estimator()
+    return trainer
+
+
+# For each row, a trainer for the first two columns and one for the third.
+ROWS = {
+    "`PPOTrainer`": [on_policy] * 2,
+    "`A2CTrainer`": [partial(on_policy, "A2CTrainer", A2CLoss)] * 2,
+    "`ReinforceTrainer`": [partial(on_policy, "ReinforceTrainer", ReinforceLoss)] * 2,
+    **{f"`{kind}Trainer`": [partial(make_trainer, kind)] * 2 for kind in off_policy.STOCK},
+    "a plain `Trainer`": [plain, partial(make_trainer, "plain")],
+    "`Collector`": [on_policy, make_trainer],
+    **{
+        name: [partial(on_policy, collector=each), partial(make_trainer, collector=each)]
+        for name, each in {
+            "`VectorCollector`": vectorised,
+            "`MultiSyncCollector`": in_two_processes,
+        }.items()
+    },
+    "a buffer that the collector fills": [
+        partial(on_policy, owned=True),
+        partial(make_trainer, owned=True),
+    ],
+    "`async_collection=True`": [
+        partial(on_policy, owned=True, async_collection=True),
+        partial(background.make_trainer, "thread", frames=24),
+    ],
+}
+IN_TEST_RAY = {"`RayCollector`": "yes yes yes yes", '`learner_backend="ray"`': "no no yes no"}
+TABLE = {
+    name: cells
+    for name, *cells in (
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line in re.findall(r"^\|.*", PAGES["can-i-use"], re.M)[2:]
+    )
+}
+
+
+@pytest.mark.parametrize("row", TABLE)
+def test_can_i_use(row):
+    values, checks, pacing, fast = cells = TABLE[row]
+    if row not in ROWS:
+        assert " ".join(cells) == IN_TEST_RAY.get(row, " ".join(["untested"] * 4))
+        return
+    on, off = ROWS[row]
+
+    def works(trainer, *hooks):
+        before = watch.weights(trainer)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ext.explain(add(trainer, *hooks, ext.FastUpdateHook()))
+            trainer.train()
+        assert not torch.equal(watch.weights(trainer), before)
+        if not isinstance(hooks[0], ext.InLossValueHook):
+            assert any("eagerly" in str(each.message) for each in caught) == (fast == "eagerly")
+        return trainer
+
+    def is_refused(trainer, hook):
+        with pytest.raises(ValueError):
+            add(trainer, hook).train()
+        assert trainer.collected_frames == 0
+
+    kinds = [ext.EpochValueHook, ext.RolloutValueHook, ext.InLossValueHook]
+    if values == "yes":
+        assert checks == "yes"
+        for kind in kinds[: 1 if "Multi" in row else 3]:
+            check = ext.LogProbCheckHook()
+            works(on(), kind(), check, ext.TargetKLHook(10))
+            assert check.report.ok
+    for hook in [kind() for kind in kinds] if values == "no" else []:
+        is_refused(on(), hook)
+    for hook in [ext.LogProbCheckHook(), ext.TargetKLHook(10)] if checks == "no" else []:
+        is_refused(on(), hook)
+    throttle = ext.ThrottledOptimizerHook(train_freq=2)
+    if pacing == "yes":
+        trainer = works(off(), throttle, ext.TargetSyncHook(4, "updates"))
+        assert (throttle.updates, len(trainer.buffer)) == (12, 24)
+    else:
+        is_refused(off(), throttle)
