@@ -1,9 +1,10 @@
 """Sphinx's settings. ``make docs`` builds the manual, and runs every tutorial."""
 
-import logging
 import sys
 import warnings
 from pathlib import Path
+
+import torchrl
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))
@@ -34,5 +35,5 @@ sphinx_gallery_conf = {
 }
 
 warnings.filterwarnings("ignore", module="torchrl")
-logging.getLogger("torchrl").setLevel(logging.WARNING)
+torchrl.logger.setLevel("WARNING")
 evidence.write(HERE / "learning.jsonl", HERE / "_generated")

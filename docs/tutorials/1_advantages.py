@@ -21,6 +21,7 @@ from torchrl.trainers.algorithms import PPOTrainer
 from torchrl_ext import EpochValueHook, FastGAE, InLossValueHook, RolloutValueHook
 
 warnings.filterwarnings("ignore", "PPOTrainer is an experimental|The '.*' hook stage")
+torch.set_num_threads(1)
 ROWS, MINIBATCH, EPOCHS = 512, 128, 4
 
 
@@ -110,7 +111,7 @@ plt.show()
 
 for name, run in runs.items():
     calls, milliseconds = len(run["seconds"]), 1000 * sum(run["seconds"])
-    print(f"{name:17} {calls:2} calls, {run['rows']:5} rows, {milliseconds:4.1f} ms")
+    print(f"{name:17} calls: {calls:2}   rows: {run['rows']:4}   {milliseconds:4.1f} ms")
 
 # %%
 # What repeated normalisation changes

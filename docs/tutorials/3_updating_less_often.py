@@ -147,4 +147,5 @@ plt.show()
 
 # %%
 # This is one seed, and DQN is noisy, so take the shapes and not the ranking. If transitions are
-# dear, as on a robot, the left panel counts. If they are cheap, the right one does.
+# dear, as on a robot, the left panel counts, and more updates learn sooner. If they are cheap, the
+# right one does: there a faster run has to make up for learning less from each transition.

@@ -33,7 +33,7 @@ torch.manual_seed(0)
 # ----------------------
 # Five episodes, cut into slices of at most 4 steps and packed into minibatches of at most 10. A
 # cell shows its step in the episode, and its colour the episode. A dot marks each slice's last
-# step: the sampler sets ``done`` and ``truncated`` there, so that an estimator bootstraps and stops.
+# step: the sampler sets ``done`` and ``truncated`` there, so an estimator bootstraps and stops.
 
 lengths = torch.tensor([7, 1, 10, 5, 3])
 episode = torch.arange(5).repeat_interleave(lengths)
@@ -91,7 +91,7 @@ def train(trainer: PPOTrainer, hook: EpochValueHook | InLossValueHook, reward: t
 
 
 # %%
-# With ``sub_traj_len``, any value hook draws its minibatches with a ``TrajectorySampler``. Each slice
+# With ``sub_traj_len``, any value hook draws its minibatches with a ``TrajectorySampler``. A slice
 # starts from the recurrent state that the collector stored, so the ratio check passes. Actor and
 # critic share the GRU, since the collector stores no state for one that only the critic has.
 
