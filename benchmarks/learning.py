@@ -69,9 +69,9 @@ def main() -> None:
     finished = {tuple(json.loads(line).values())[:5] for line in lines}
     wanted = [
         (example, env, transitions, variant, seed, f"{shared} {flags}")
-        for seed in SEEDS
         for example, env, transitions, shared, variants in EXPERIMENTS
         for variant, flags in {**variants, BASELINES: ""}.items()
+        for seed in SEEDS
     ]
     pool = ThreadPoolExecutor(args.jobs)
     try:

@@ -1,5 +1,6 @@
 """Draw the manual's table and curves from the results of ``benchmarks/learning.py``."""
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+SEEDS = 5  # a setup with fewer is left out
 PUBLISHED = {
     ("ppo", "CartPole-v1"): "500",
     ("ppo", "Acrobot-v1"): "-73.5 at 1M",
@@ -48,9 +50,9 @@ def write(results: Path, folder: Path) -> None:
             x["seed"],
         )
     )
-    for run in runs:
-        task = run["example"], run["env"], run["transitions"]
-        tasks.setdefault(task, {}).setdefault(run["variant"], []).append(run)
+    for (*task, variant), group in itertools.groupby(runs, lambda run: list(run.values())[:4]):
+        if len(own := list(group)) >= SEEDS:
+            tasks.setdefault(tuple(task), {})[variant] = own
 
     figure = Figure(figsize=(10, 3 * math.ceil(len(tasks) / 3)), layout="constrained")
     lines = [

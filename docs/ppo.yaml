@@ -20,6 +20,7 @@ trainer:
   actor_network: ${actor}
   critic_network:
     _target_: torchrl.modules.ValueOperator
+    _partial_: true
     module: {_target_: torchrl.modules.MLP, in_features: 4, out_features: 1, num_cells: [64, 64]}
   collector:
     _target_: torchrl.collectors.Collector

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torchrl.envs import set_exploration_type
 
 from torchrl_ext import EpochValueHook, RolloutValueHook
 
@@ -9,6 +10,8 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    with set_exploration_type(None):  # stock asynchronous collection can leave another behind
+        yield
 
 
 @pytest.fixture(params=[RolloutValueHook, EpochValueHook], ids=["rollout", "epoch"])

@@ -131,6 +131,8 @@ def vectorised(policy, **settings):
 def on_policy(name="PPOTrainer", cls=ClipPPOLoss, collector=in_this_process, **kwargs):
     loss, buffer = cls(tiny.make_actor(), tiny.make_critic()), tiny.make_buffer()
     owned = {"replay_buffer": buffer} if kwargs.pop("owned", False) else {}
+    if collector is in_two_processes:
+        kwargs["weight_update_map"] = {"policy": "loss_module.actor_network"}
     return getattr(algorithms, name)(
         collector=collector(loss.actor_network, frames_per_batch=tiny.ROWS, **owned),
         loss_module=loss,

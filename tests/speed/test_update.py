@@ -69,7 +69,10 @@ def on(name="categorical", hook=EpochValueHook, **kwargs):
 
 
 TRACED = {
-    **{kind: partial(off, kind) for kind in ("DQN", "SAC", "DDPG", "IQL", "plain", "stepper")},
+    **{
+        kind: partial(off, kind)
+        for kind in ("DQN", "SAC", "DDPG", "CQL", "IQL", "plain", "stepper")
+    },
     "stock DQN": partial(make_trainer, frames=102, optim_steps_per_batch=3),
     "hard targets": lambda: off("DQN", TargetSyncHook(7, "updates"), updater=Hard),
     "clipped norm": partial(off, "SAC", clip_norm=0.1),

@@ -9,6 +9,7 @@ import pytest
 from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import Collector
 from torchrl.data import SamplerWithoutReplacement
+from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 
 from tests import background, off_policy, oracles, tiny, watch
 from tests.background import Slow, check_stored_once, make_trainer
@@ -90,6 +91,19 @@ def test_collection_goes_on_while_the_buffer_is_too_small_to_sample():
     stored, _ = watched(trainer)
     add(trainer, Throttle(train_freq=1, tolerance=4)).train()
     assert len(stored) == 40 and stored[0] == 20
+
+
+def test_the_learner_s_mode_does_not_stop_the_collector_s_thread_from_exploring():
+    trainer, modes = make_trainer("thread", partial(Slow, 0.005), frames=48), set()
+    vars(trainer.collector.env).update(fault=lambda: modes.add(exploration_type()), last=0)
+
+    def as_in_a_loss():
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            time.sleep(0.02)
+
+    trainer.register_op("post_optim", as_in_a_loss)
+    add(trainer, Throttle(train_freq=2)).train()
+    assert modes == {ExplorationType.RANDOM}
 
 
 def test_a_waiting_learner_does_not_spin():

@@ -8,6 +8,7 @@ import threading
 from typing import Any
 
 from torchrl.collectors import Collector, MultiCollector
+from torchrl.envs import set_exploration_type
 
 from torchrl_ext import _host
 
@@ -48,7 +49,9 @@ class InThread(Workers):
         self._rollouts = collector.iterator()
 
     def collect(self, slot: int, random: bool) -> None:
-        next(self._rollouts)
+        # The mode is otherwise one for all threads, and a loss sets it to deterministic.
+        with set_exploration_type(self._collector.exploration_type, thread_local=True):
+            next(self._rollouts)
 
 
 class InProcesses(Workers):
