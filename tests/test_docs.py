@@ -54,10 +54,11 @@ def cartpole_actor(folder):
 
 
 def lasts_longer(names):
-    """Than the 22 steps of a random policy."""
+    """On average, at least twice the 22 steps of a random policy."""
     env = names["GymEnv"]("CartPole-v1")
     with torch.no_grad():
-        return env.rollout(500, names["actor"]).numel() > 60
+        rollout = env.rollout(2000, names["actor"], break_when_any_done=False)
+    return rollout["next", "done"].sum() < 2000 / 44
 
 
 # What each snippet takes for granted, and what must hold after it.

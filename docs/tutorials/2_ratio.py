@@ -49,9 +49,8 @@ env, actor, critic = GymEnv("CartPole-v1"), make_actor(), ValueOperator(nn.Linea
 env.set_seed(0)
 with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
     rollout = env.rollout(512, actor, break_when_any_done=False)
-advantage = FastGAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)(rollout)[
-    "advantage"
-].flatten()
+gae = FastGAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)
+advantage = gae(rollout)["advantage"].flatten()
 
 print("stored:", rollout["action_log_prob"][:4])
 print(check_log_probs(actor, rollout))
