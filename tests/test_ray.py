@@ -195,7 +195,7 @@ def test_a_killed_ray_worker_ends_a_local_learner_s_run_with_an_error(buffer):
         optimizer=torch.optim.Adam(loss.parameters()),
         optimization_stepper=DefaultOptimizationStepper(),
         replay_buffer=buffer,
-        total_frames=10**9,
+        total_frames=2000,
         frame_skip=1,
         optim_steps_per_batch=1,
         async_collection=True,

@@ -113,6 +113,16 @@ def test_an_on_policy_run_does_what_was_said(name, value_hook):
     assert explain(made).updates_per_rollout == said.updates_per_rollout
 
 
+def test_slices_of_a_whole_rollout_are_used_in_every_update():
+    made = add(ON_POLICY["plain"](), InLossValueHook(slice_len=2))
+    said, epochs = explain(made), watch.train(made)
+    assert said.uses_per_transition * ROWS * ROLLOUTS == sum(len(each.seen) for each in epochs)
+
+
+def test_an_asynchronous_trainer_has_no_number_of_updates_per_rollout():
+    assert explain(make_trainer(owned=True, async_collection=True)).updates_per_rollout is None
+
+
 def hard(loss):
     return Hard(loss, value_network_update_interval=4)
 

@@ -132,7 +132,7 @@ def test_an_error_in_the_collector_s_thread_is_raised_with_its_cause(after):
 
 @pytest.mark.parametrize("moment", ["holding the buffer's lock", "before a weight copy"])
 def test_a_killed_worker_ends_the_run_with_an_error(moment):
-    trainer = make_trainer("async processes", frames=10**9)
+    trainer = make_trainer("async processes", frames=2000)
 
     def kill():
         if trainer.collected_frames >= 16 and (victim := trainer.collector.procs[1]).is_alive():
@@ -158,8 +158,11 @@ def test_a_stalled_collector_is_an_error():
 
 
 @pytest.mark.parametrize("kind", ["thread", "async processes"])
-def test_ctrl_c_leaves_nothing_running(kind):
-    trainer = make_trainer(kind, partial(Slow, 0.01), frames=10**9)
+def test_ctrl_c_leaves_nothing_running(kind, request):
+    # A process that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+    trainer = make_trainer(kind, partial(Slow, 0.01), frames=400)
     trainer.register_op("post_optim", partial(signal.raise_signal, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         add(trainer, Throttle(train_freq=2)).train()

@@ -140,7 +140,7 @@ class Loop:
     @property
     def makes_passes(self) -> bool:
         """Whether an epoch ends when the sampler runs out."""
-        if self.value is not None and (self.store is not None or self.value.pieces):
+        if self.value is not None and (self.store is not None or self.has_pieces):
             return True
         stock = self.throttle is None and self.replay is not None and self.replay.iterate
         return stock and isinstance(self.sampler, SamplerWithoutReplacement)
@@ -183,9 +183,11 @@ class Loop:
     def updates(self) -> Fraction | None:
         """The updates after each rollout."""
         trainer = self.trainer
+        if is_asynchronous(trainer):
+            return None
         if self.throttle is not None:
             return None if self.rows is None else self.rate * self.rows
-        if self.makes_passes and (self.has_pieces or self.value is None or self.store is not None):
+        if self.makes_passes:
             return None if self.passes is None else self.passes * self.pass_length
         steps = trainer.optim_steps_per_batch
         return None if steps is None else Fraction(max(steps, 0) * trainer.num_epochs)
