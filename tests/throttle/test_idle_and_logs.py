@@ -98,9 +98,8 @@ def test_epsilon_anneals_as_it_does_without_the_hook(frame_skip):
     assert throttled.epsilons == stock.epsilons and len(set(stock.epsilons)) == 4
 
 
-def test_logs(monkeypatch):
+def test_logs():
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(pacer, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def spend(seconds, *_):
         clock.now += seconds
@@ -108,7 +107,7 @@ def test_logs(monkeypatch):
     trainer = make_trainer(warm_up=6, logger=Logs(), log_interval=0, frame_skip=2)
     trainer.register_op("batch_process", partial(spend, 1))
     trainer.optimizer.register_step_post_hook(partial(spend, 2))
-    add(trainer, Throttle(train_freq=8)).train()
+    add(trainer, Throttle(train_freq=8, clock=lambda: clock.now)).train()
     logs = trainer.logger.values
     assert logs["throttle/transitions"] == [6, 12, 18, 24]
     assert logs["throttle/updates"] == [0, 1, 2, 3]

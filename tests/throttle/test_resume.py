@@ -215,6 +215,7 @@ FORMAT_1 = {
     "transitions": 27,
     "updates": 2,
     "surplus": 0,
+    "skipped": 0,
     "hard_update_counters": [2],
 }
 
