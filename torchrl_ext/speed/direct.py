@@ -16,6 +16,7 @@ from torchrl.data import (
 )
 
 from torchrl_ext import _host
+from torchrl_ext.value.signals import MASK
 
 
 class DirectAccess:
@@ -38,7 +39,7 @@ class DirectAccess:
         start = _host.write_cursor(buffer)
         if entries.keys() | {"index"} != arrays.keys() or start + count > len(arrays["index"]):
             return None
-        if ("collector", "mask") in entries or buffer.priority_key in entries:
+        if MASK in entries or buffer.priority_key in entries:
             return None
         rows = slice(start, start + count)
         try:

@@ -67,7 +67,7 @@ class FastUpdateHook(Hook):
             fuse(optimizer)
         for replay in _replays(trainer):
             replay.direct = DirectAccess(replay.buffer)
-        reason = obstacle(trainer)
+        reason = _obstacle(trainer)
         if reason is None:
             trainer.optimization_stepper = FastStepper(trainer)
         else:
@@ -92,13 +92,13 @@ def _replays(trainer: Trainer) -> list[Any]:
     return [replay for replay in replays if not is_remote(replay.buffer)]
 
 
-def obstacle(trainer: Trainer) -> str | None:
+def _obstacle(trainer: Trainer) -> str | None:
     """Say why the update is not the plain one that ``FastStepper`` makes."""
     stepper, ops = trainer.optimization_stepper, _host.ops(trainer, "optimizer")
     if not isinstance(trainer.loss_module, nn.Module):
         return "it is not a torch module"
     if stepper is not None:
-        plain = type(stepper) in (DefaultOptimizationStepper, FastStepper) and trainer.optimizer
+        plain = type(stepper) is DefaultOptimizationStepper and trainer.optimizer
         return None if plain else f"{type(stepper).__name__} makes the update in its own way"
     if _host.ops(trainer, "process_loss"):
         return "an op at 'process_loss' needs its graph"

@@ -32,6 +32,8 @@ class Workers:
 
     def prepare(self) -> None:
         """Called once, from the trainer's thread, before any collection."""
+        if self.are_remote:  # a worker rounds its share up to a multiple of its environments
+            self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
 
     def check_alive(self) -> None:
         """Raise if a worker has died and ``collect`` may not notice."""
@@ -66,10 +68,6 @@ class InProcesses(Workers):
             )
         [self.rollout] = sizes
         self._idle = list(range(self.count))
-
-    def prepare(self) -> None:
-        # A worker rounds its share up to a multiple of its environments.
-        self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
 
     def collect(self, slot: int, random: bool) -> None:
         collector = self._collector
@@ -106,9 +104,6 @@ class OnRay(Workers):
         super().__init__(collector)
         self.count, self.rollout = collector.num_collectors, collector.frames_per_batch
         self.rollout //= 1 if _host.is_unsynchronised(collector) else self.count
-
-    def prepare(self) -> None:
-        self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
 
     def collect(self, slot: int, random: bool) -> None:
         ray = importlib.import_module("ray")
