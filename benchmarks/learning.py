@@ -21,6 +21,7 @@ RESULTS = ROOT / "docs/learning.jsonl"
 BASELINES = "Stable-Baselines3"
 SEEDS, POINTS = range(5), 20
 MODES = {mode: f"--advantages {mode}" for mode in ("rollout", "epoch", "in-loss")}
+ZOO_ACROBOT = "--train-freq 4 --gradient-steps 4 --target-sync-every 250 --learning-starts 0"
 # The example, its task, the transitions, the flags of all runs, and those of each variant.
 EXPERIMENTS = [
     ("ppo", "CartPole-v1", 100_000, "", MODES),
@@ -28,7 +29,7 @@ EXPERIMENTS = [
     ("sac", "Pendulum-v1", 20_000, "", {"throttle": ""}),
     ("ppo", "Acrobot-v1", 100_000, "", MODES),
     ("ppo", "Hopper-v5", 150_000, "", {mode: MODES[mode] for mode in ("rollout", "epoch")}),
-    ("dqn", "Acrobot-v1", 100_000, "--train-freq 4 --target-sync-every 250", {"throttle": ""}),
+    ("dqn", "Acrobot-v1", 100_000, ZOO_ACROBOT, {"throttle": ""}),
 ]
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
@@ -64,12 +65,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    examples = sorted({example for example, *_ in EXPERIMENTS})
+    parser.add_argument("--examples", nargs="+", choices=examples, default=examples)
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     finished = {tuple(json.loads(line).values())[:5] for line in lines}
     wanted = [
         (example, env, transitions, variant, seed, f"{shared} {flags}")
         for example, env, transitions, shared, variants in EXPERIMENTS
+        if example in args.examples
         for variant, flags in {**variants, BASELINES: ""}.items()
         for seed in SEEDS
     ]

@@ -49,7 +49,6 @@ def off_policy(cls: type, example: Any, args: Namespace, **settings: Any) -> Any
     return cls(
         "MlpPolicy",
         Monitor(example.make_gym(args.env)),
-        buffer_size=example.BUFFER_SIZE,
         learning_starts=args.learning_starts,
         train_freq=args.train_freq,
         gradient_steps=args.gradient_steps,
@@ -67,6 +66,7 @@ def dqn(example: Any, args: Namespace) -> DQN:
         args,
         learning_rate=settings["learning_rate"],
         batch_size=settings["batch_size"],
+        buffer_size=settings["buffer_size"],
         target_update_interval=args.target_sync_every,
         exploration_fraction=settings["annealing"] / args.total_frames,
         exploration_final_eps=settings["final_epsilon"],
@@ -75,7 +75,9 @@ def dqn(example: Any, args: Namespace) -> DQN:
 
 def sac(example: Any, args: Namespace) -> SAC:
     settings = {"learning_rate": example.LEARNING_RATE, "batch_size": example.BATCH_SIZE}
-    return off_policy(SAC, example, args, tau=example.TAU, **settings)
+    return off_policy(
+        SAC, example, args, buffer_size=example.BUFFER_SIZE, tau=example.TAU, **settings
+    )
 
 
 def main() -> None:

@@ -41,16 +41,22 @@ from torchrl_ext import (
 )
 
 # With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
-SETTINGS = {"learning_rate": 2.3e-3, "batch_size": 64, "final_epsilon": 0.04, "annealing": 8_000}
+SETTINGS = {
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "final_epsilon": 0.04,
+    "annealing": 8_000,
+}
 TASK_SETTINGS = {
     "Acrobot-v1": {
         "learning_rate": 6.3e-4,
         "batch_size": 128,
+        "buffer_size": 50_000,
         "final_epsilon": 0.1,
         "annealing": 12_000,
     },
 }
-BUFFER_SIZE = 100_000
 VALIDATION_SEED, EVALUATION_SEED = 9_000, 9_500
 VALIDATION_INTERVAL, VALIDATION_EPISODES, EVALUATION_EPISODES = 2_500, 5, 20
 SEEDS_PER_RUN = 10_000  # each environment, in training and in evaluation, has one of its own
@@ -250,7 +256,7 @@ def make_trainer(args: argparse.Namespace) -> tuple[DQNTrainer, QValueActor]:
     collector = make_collector(
         args, policy, frames_per_batch=rollout, init_random_frames=args.learning_starts
     )
-    storage = LazyTensorStorage(max(BUFFER_SIZE, rollout), device=args.device)
+    storage = LazyTensorStorage(max(settings["buffer_size"], rollout), device=args.device)
     trainer = DQNTrainer(
         collector=collector,
         total_frames=total_frames,
