@@ -170,7 +170,10 @@ def test_the_ray_learner_in_step_with_its_collector_stops_and_resumes(buffer, tm
 
 
 def test_the_sync_hook_alone_on_the_ray_learner(buffer, tmp_path):
-    add(ray_learner(buffer, tmp_path / "diary", frames=16), Sync(3, "updates")).train()
+    trainer = ray_learner(buffer, tmp_path / "diary", frames=16, batch_size=2 * off_policy.BATCH)
+    # Here the trainer's batch size overrules the buffer's.
+    assert f"on {2 * off_policy.BATCH} rows each" in " ".join(str(explain(trainer)).split())
+    add(trainer, Sync(3, "updates")).train()
     assert read(tmp_path / "diary")[0] == (["update"] * 3 + ["sync"]) * 2
 
 

@@ -62,6 +62,11 @@ class Op(NamedTuple):
     kwargs: dict[str, Any]
     entry: Any
 
+    @property
+    def owner(self) -> Any:
+        """The object whose method it is, or None."""
+        return getattr(self.function, "__self__", None)
+
 
 def ops(trainer: Trainer, *stages: str) -> list[Op]:
     """List the ops of the given stages, in the order in which they run."""
@@ -94,8 +99,8 @@ def replace_op(trainer: Trainer, op: Op, function: Callable[..., Any]) -> None:
     remove_op(trainer, op)
 
 
-def sort_ops(trainer: Trainer, stage: str, rank: Callable[[Any], int]) -> None:
-    getattr(trainer, STAGES[stage]).sort(key=lambda entry: rank(entry[0].__wrapped__))
+def sort_ops(trainer: Trainer, stage: str, rank: Callable[[Op], int]) -> None:
+    getattr(trainer, STAGES[stage])[:] = [op.entry for op in sorted(ops(trainer, stage), key=rank)]
 
 
 def suspend_ops(trainer: Trainer, *stages: str) -> Callable[[], None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from torchrl_ext import _host, checkpoints
@@ -62,16 +61,6 @@ def check_local(trainer: Trainer) -> None:
         )
 
 
-def rollout_size(trainer: Trainer) -> int | None:
-    """The transitions in each rollout that the collector yields, if that is fixed."""
-    collector = trainer.collector
-    if getattr(collector, "trajs_per_batch", None):
-        return None
-    if hasattr(collector, "remote_collectors"):
-        return collector.frames_per_batch
-    return getattr(collector, "requested_frames_per_batch", None)
-
-
 def check_no_accumulation(trainer: Trainer) -> None:
     steps = accumulation_steps(trainer)
     if steps != 1:
@@ -83,12 +72,6 @@ def check_no_accumulation(trainer: Trainer) -> None:
 
 def accumulation_steps(trainer: Trainer) -> int:
     return getattr(getattr(trainer, "optimization_stepper", None), "gradient_accumulation_steps", 1)
-
-
-def env_of(trainer: Trainer) -> Any:
-    """The collector's TorchRL environment, if it runs one in this process."""
-    env = getattr(trainer.collector, "env", None)
-    return env if isinstance(env, EnvBase) else None
 
 
 def hooks_of(trainer: Trainer, cls: type[Kind]) -> list[Kind]:

@@ -15,8 +15,7 @@ def replay_ops(trainer: Trainer, method: str, *stages: str) -> list[_host.Op]:
     return [
         op
         for op in _host.ops(trainer, *stages)
-        if isinstance(getattr(op.function, "__self__", None), ReplayBufferTrainer)
-        and op.function.__name__ == method
+        if isinstance(op.owner, ReplayBufferTrainer) and op.function.__name__ == method
     ]
 
 
@@ -26,13 +25,13 @@ def find_replay(trainer: Trainer, hook: str) -> StockReplay | None:
     samples = replay_ops(trainer, "sample", "process_optim_batch")
     if not extends and not samples:
         return None
-    if len(samples) != 1 or len({id(op.function.__self__) for op in extends + samples}) != 1:
+    if len(samples) != 1 or len({id(op.owner) for op in extends + samples}) != 1:
         raise ValueError(
             f"{hook} needs one ReplayBufferTrainer that both stores and samples, to store every "
             "transition once. Register one, whole, with its register(trainer), and fill any other "
             "buffer from an op of your own."
         )
-    cls = type(samples[0].function.__self__)
+    cls = type(samples[0].owner)
     if (cls.extend, cls.sample) != (ReplayBufferTrainer.extend, ReplayBufferTrainer.sample):
         raise ValueError(
             f"{hook} replaces extend and sample, so {cls.__name__}'s own would be lost. Use a "
@@ -41,12 +40,21 @@ def find_replay(trainer: Trainer, hook: str) -> StockReplay | None:
     return StockReplay(trainer, extends, samples[0])
 
 
+def batch_size_of(trainer: Trainer, stock: ReplayBufferTrainer | None) -> int:
+    """The rows in a minibatch, given what samples for the trainer, if anything does."""
+    if trainer.learner_backend != "local":
+        return trainer.batch_size or trainer.replay_buffer.batch_size
+    buffer = trainer.replay_buffer if stock is None else stock.replay_buffer
+    own = None if stock is None or stock.iterate else stock.batch_size
+    return own or buffer.batch_size or trainer.batch_size
+
+
 class StockReplay:
     """A ``ReplayBufferTrainer``, and the ops through which a trainer calls it."""
 
     def __init__(self, trainer: Trainer, extends: list[_host.Op], sample: _host.Op) -> None:
         self.extend_ops, self.sample_op = extends, sample
-        self.hook: Any = sample.function.__self__
+        self.hook: Any = sample.owner
         self.buffer = self.hook.replay_buffer
         self.direct: Any = None
         """A quicker way to the buffer, which ``FastUpdateHook`` provides."""
@@ -56,8 +64,7 @@ class StockReplay:
 
     @property
     def batch_size(self) -> int:
-        own = None if self.hook.iterate else self.hook.batch_size
-        return own or self.buffer.batch_size or self._trainer.batch_size
+        return batch_size_of(self._trainer, self.hook)
 
     def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
         """Draw a minibatch. Unlike the stock op, this starts a new pass when one has ended."""

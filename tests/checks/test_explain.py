@@ -402,6 +402,14 @@ def test_what_it_does_not_know_is_listed_as_unknown():
     assert "unless shape_rewards at 'batch_process' writes" in str(said.findings)
 
 
+@pytest.mark.parametrize("hooks", [[], [EpochValueHook]])
+def test_rates_that_differ_from_step_to_step_are_given_as_a_range(hooks):
+    loss, rates = ppo_loss(), torch.linspace(0.5, 0.75, ROWS).view(tiny.ENVS, -1, 1)
+    gae = tiny.GAE(gamma=rates, lmbda=rates / 2, value_network=loss.critic_network, vectorized=True)
+    made = add(ppo_trainer(loss, gae=gae), *(hook() for hook in hooks))
+    assert "GAE(gamma=0.5 to 0.75, lmbda=0.25 to 0.375)" in " ".join(str(explain(made)).split())
+
+
 def test_it_renders_in_a_notebook():
     made = ppo_trainer()
     made.register_op("post_steps", lambda: None)

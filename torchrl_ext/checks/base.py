@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
@@ -43,6 +41,5 @@ class RatioHook(Watcher):
         _host.sort_ops(self._trainer, "process_optim_batch", _rank)
 
 
-def _rank(function: Any) -> int:
-    owner = getattr(function, "__self__", None)
-    return owner._rank if isinstance(owner, RatioHook) else 0  # noqa: SLF001
+def _rank(op: _host.Op) -> int:
+    return op.owner._rank if isinstance(op.owner, RatioHook) else 0  # noqa: SLF001

@@ -15,7 +15,7 @@ from torchrl_ext.checks import suspects
 from torchrl_ext.checks.collected import Collected
 from torchrl_ext.checks.rounding import Tolerance
 from torchrl_ext.checks.scoring import Score, Scorer, leaves, per_row
-from torchrl_ext.value.critic import evaluating, is_recurrent
+from torchrl_ext.networks import evaluating, is_recurrent
 
 NORMALISATION = "normalisation inside the policy"
 

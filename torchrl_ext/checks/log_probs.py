@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrl_ext.checks.causes import FIXES, Case, Finding, History, find_cause
 from torchrl_ext.checks.rounding import FLOOR, tolerance
 from torchrl_ext.checks.scoring import Scorer, leaves, scorer_of_policy
-from torchrl_ext.checks.untouched import same_random_state
-from torchrl_ext.value.signals import real_rows
+from torchrl_ext.rollouts import real_rows
+from torchrl_ext.untouched import same_random_state
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import (
     CompositeDistribution,
-    ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictSequential,
     set_composite_lp_aggregate,
@@ -22,8 +21,9 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 from torchrl.trainers import Trainer
 
-from torchrl_ext.checks.untouched import SameState
-from torchrl_ext.value.signals import real_rows
+from torchrl_ext.networks import heads
+from torchrl_ext.rollouts import real_rows
+from torchrl_ext.untouched import SameState
 
 
 class Score(NamedTuple):
@@ -160,10 +160,6 @@ def find_actor(policy: Any) -> Any:
     if len(parts) > 1:
         return ProbabilisticTensorDictSequential(*parts)
     return parts[0] if parts else None
-
-
-def heads(policy: nn.Module) -> list[Any]:
-    return [part for part in policy.modules() if isinstance(part, ProbabilisticTensorDictModule)]
 
 
 def ambient_autocast() -> tuple[str, torch.dtype] | None:

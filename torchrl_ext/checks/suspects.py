@@ -18,8 +18,7 @@ from torchrl.modules import (
     TruncatedNormal,
 )
 
-from torchrl_ext.checks.scoring import heads
-from torchrl_ext.value.critic import BATCH_NORMS
+from torchrl_ext.networks import BATCH_NORMS, heads
 
 NOISES = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 

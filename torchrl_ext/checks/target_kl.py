@@ -14,9 +14,9 @@ from torchrl_ext import _host
 from torchrl_ext.arguments import positive_ratio
 from torchrl_ext.checks.base import RatioHook
 from torchrl_ext.checks.scoring import scorer_of_trainer
-from torchrl_ext.checks.untouched import same_random_state
 from torchrl_ext.hook import check_no_accumulation
 from torchrl_ext.replay import replay_ops
+from torchrl_ext.untouched import same_random_state
 
 _EPOCH_STAGES = (
     "pre_epoch_log",
@@ -106,7 +106,7 @@ class TargetKLHook(RatioHook):
             return
         trainer = self._trainer
         for op in replay_ops(trainer, "sample", "process_optim_batch"):
-            _restart(op.function.__self__)
+            _restart(op.owner)
         # Nothing leaves the trainer's loop over epochs, so the rest of them are made empty.
         self._resume = _host.suspend_ops(trainer, *_EPOCH_STAGES)
         trainer.register_op("process_optim_batch", _no_minibatch)

@@ -10,10 +10,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase, lazy_stack
 from torch import Tensor
 
+from torchrl_ext.rollouts import DONE, MASK, TRAJ_IDS, path_of
 from torchrl_ext.sampling.pieces import Clues
-from torchrl_ext.value.signals import MASK, TRAJ_IDS
 
-DONE = ("next", "done")
 _FLAGS = {"done", "terminated", "truncated"}
 
 Path = tuple[str, ...]
@@ -71,7 +70,7 @@ def _with_jumps(data: TensorDictBase, ends: np.ndarray, real: np.ndarray | None)
     """Without ids, only the observations show where one environment's steps follow another's."""
     jumps = np.zeros_like(ends)
     for key in data.keys(True, True):
-        path = (key,) if isinstance(key, str) else key
+        path = path_of(key)
         if path[0] == "next" and path[-1] == "observation" and path[1:] in data.keys(True):
             now, later = data.get(path[1:]), data.get(path)
             differs = torch.cat([later[:-1] != now[1:], later[-1:] != now[:1]])

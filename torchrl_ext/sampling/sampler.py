@@ -15,9 +15,9 @@ from torchrl.data import Storage, TensorStorage
 from torchrl_ext import _host
 from torchrl_ext.arguments import whole_number
 from torchrl_ext.hook import check_format
-from torchrl_ext.sampling.flags import DONE, Marks, find_marks, read_clues, set_flags
+from torchrl_ext.rollouts import DONE, TRAJ_IDS
+from torchrl_ext.sampling.flags import Marks, find_marks, read_clues, set_flags
 from torchrl_ext.sampling.pieces import Pieces, reordered, sliced, trajectories
-from torchrl_ext.value.signals import TRAJ_IDS
 
 FORMAT_VERSION = 1
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_exploration_modules_spec_from_env
 
-from torchrl_ext.checks.scoring import heads
-from torchrl_ext.checks.untouched import SameState, same_random_state
+from torchrl_ext.networks import heads
+from torchrl_ext.rollouts import path_of
 from torchrl_ext.speed.spaces import Actions, Observations, unsupported
 from torchrl_ext.speed.traced import Traced
+from torchrl_ext.untouched import SameState, same_random_state
 
 
 class Actor:
@@ -61,9 +62,9 @@ class Actor:
         return {key: each for key, each in data.items(True, True) if each is not inputs.get(key)}
 
     def _check_keys(self) -> None:
-        paths = [(key,) if isinstance(key, str) else key for key in self.observations.keys]
+        paths = [path_of(key) for key in self.observations.keys]
         for key in self._policy.in_keys:
-            path = (key,) if isinstance(key, str) else key
+            path = path_of(key)
             if not any(each[: len(path)] == path for each in paths):
                 raise unsupported(
                     f"a policy that reads {key!r}, as recurrent ones do. It gives only the "

@@ -16,7 +16,7 @@ from torchrl.data import (
 )
 
 from torchrl_ext import _host
-from torchrl_ext.value.signals import MASK
+from torchrl_ext.rollouts import MASK
 
 
 class DirectAccess:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchrl_ext import _host
 
 aten = torch.ops.aten
+GUARDS = (_host.READ_SCALAR, aten.equal.default)
 
 MAX_BYTES = 2**28  # a call this large is all arithmetic, and recording it would only cost memory
 
@@ -50,6 +51,10 @@ class Step(NamedTuple):
     changes: list[View]
     results: list[View | None]
     """The new tensors that it makes."""
+
+    @property
+    def made(self) -> list[View]:
+        return [each for each in self.results if each is not None]
 
 
 def map_leaves(kind: type, function: Any, value: Any) -> Any:
@@ -96,7 +101,7 @@ class Recorder(_host.DispatchMode):
     def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if op is aten.lift_fresh.default:  # torch.tensor(...), which later steps may write to
             op, args = aten.clone.default, [result.clone()]
-        elif op in (_host.READ_SCALAR, aten.equal.default):
+        elif op in GUARDS:
             if self.only_checking:
                 return
             self.guards.append(result)

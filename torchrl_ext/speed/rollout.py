@@ -10,8 +10,8 @@ from tensordict import NestedKey
 from torch import Tensor
 
 from torchrl_ext import _host
+from torchrl_ext.rollouts import TRAJ_IDS, next_key
 from torchrl_ext.speed.episodes import Step
-from torchrl_ext.value.signals import next_key
 
 MAX_LEAD = 256
 
@@ -72,7 +72,7 @@ class Pending:
             for each in (steps.reward, steps.terminated, steps.truncated, steps.episode_reward)
         )
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
-        arrays: dict[Any, np.ndarray] = {("collector", "traj_ids"): column(steps.traj_ids)}
+        arrays: dict[Any, np.ndarray] = {TRAJ_IDS: column(steps.traj_ids)}
         for index, key in enumerate(self._keys):
             arrays[key] = column([each[index] for each in steps.observation])
             arrays[next_key(key)] = column([each[index] for each in steps.next_observation])

@@ -10,11 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_ext import _host
 from torchrl_ext.speed.kernels import bind, draws
-from torchrl_ext.speed.recorder import Recorder, Step, View, aten, map_leaves
-
-_GUARDS = (_host.READ_SCALAR, aten.equal.default)
+from torchrl_ext.speed.recorder import GUARDS, Recorder, Step, View, aten, map_leaves
 
 
 class Tape:
@@ -28,7 +25,7 @@ class Tape:
     def __init__(self, recorder: Recorder, inputs: list[View], outputs: dict[Any, Tensor]) -> None:
         returned = {name: View(tensor) for name, tensor in outputs.items()}
         kept = {each.memory for each in returned.values()}
-        made = {each.memory for step in recorder.steps for each in filter(None, step.results)}
+        made = {each.memory for step in recorder.steps for each in step.made}
         given = {each.memory for each in inputs}
         steps = _without_constants(_needed(recorder.steps, kept, made), kept)
         used = kept | {each.memory for step in steps for each in step.reads}
@@ -46,7 +43,7 @@ class Tape:
         self._guards: list[Tensor] = []
         self._calls = self._bind(steps, kept | given)
         self.outputs = {name: self._on(view) for name, view in returned.items()}
-        views = [each for step in steps for each in (*step.reads, *filter(None, step.results))]
+        views = [each for step in steps for each in step.reads + step.made]
         self.devices = {each.storage.device for each in views}
         self._spare.clear()
         if {device.type for device in self.devices} == {"cuda"}:
@@ -73,17 +70,17 @@ class Tape:
         last_use = {
             each.memory: index
             for index, step in enumerate(steps)
-            for each in (*step.reads, *filter(None, step.results))
+            for each in step.reads + step.made
         }
         calls = []
         for index, step in enumerate(steps):
             args, kwargs = (map_leaves(View, self._on, each) for each in (step.args, step.kwargs))
-            if step.op in _GUARDS:
+            if step.op in GUARDS:
                 calls.append(self._guard(*args))
             else:
                 results = [each and each.on(self._place(each)) for each in step.results]
                 calls += bind(step.op, args, kwargs, results)
-            for each in (*step.reads, *filter(None, step.results)):
+            for each in step.reads + step.made:
                 memory = each.memory
                 if last_use.get(memory) == index and memory in self._places and memory not in kept:
                     self._spare[_kind(each)].append(self._places[memory])
@@ -121,7 +118,7 @@ def _needed(steps: list[Step], outputs: set[int], made: set[int]) -> list[Step]:
     """Drop the steps that reach neither an output, a guard, the generator nor outside memory."""
     wanted, kept = set(outputs), []
     for step in reversed(steps):
-        writes = {each.memory for each in (*step.changes, *filter(None, step.results))}
+        writes = {each.memory for each in step.changes + step.made}
         if not writes or writes & wanted or writes - made or draws(step.op):
             wanted.update(each.memory for each in step.reads)
             kept.append(step)
@@ -134,7 +131,7 @@ def _without_constants(steps: list[Step], outputs: set[int]) -> list[Step]:
     constants: set[int] = set()
     kept = []
     for step in steps:
-        results = {each.memory for each in filter(None, step.results)}
+        results = {each.memory for each in step.made}
         reads = [] if step.op is aten.ones_like.default else step.reads
         fixed = all(each.memory in constants for each in reads) and not draws(step.op)
         if fixed and results and results.isdisjoint(varying):

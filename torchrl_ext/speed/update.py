@@ -89,7 +89,7 @@ def _replays(trainer: Trainer) -> list[Any]:
     plan, pacer = value_hooks.planned(trainer), pacing.planned(trainer)
     stores = [plan and plan.store, pacer and pacer.throttle and pacer.throttle.store]
     replays = [] if is_asynchronous(trainer) else [store.replay for store in stores if store]
-    return [replay for replay in replays if not is_remote(replay.buffer)]
+    return [replay for replay in replays if replay and not is_remote(replay.buffer)]
 
 
 def _obstacle(trainer: Trainer) -> str | None:

@@ -92,3 +92,8 @@ def background_of(trainer: Trainer) -> Background | None:
 
 def is_asynchronous(trainer: Trainer) -> bool:
     return trainer.async_collection or background_of(trainer) is not None
+
+
+def real_collector(trainer: Trainer) -> Any:
+    background = background_of(trainer)
+    return trainer.collector if background is None else background.inner

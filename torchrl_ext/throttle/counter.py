@@ -8,8 +8,9 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
+from torchrl_ext.collectors import owned_buffer
+from torchrl_ext.rollouts import real_rows
 from torchrl_ext.throttle.remote import is_remote
-from torchrl_ext.value.signals import real_rows
 
 
 class TransitionCounter:
@@ -17,7 +18,7 @@ class TransitionCounter:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._owned: Any = getattr(trainer.collector, "replay_buffer", None)
+        self._owned: Any = owned_buffer(trainer.collector)
         self._writes = 0 if self._owned is None else self._owned.write_count
         if trainer.async_collection:  # collection may have started before any hook ran
             self._writes = min(self._writes, trainer.collected_frames)

@@ -10,7 +10,8 @@ from typing import Any
 from torchrl.trainers import Trainer
 
 from torchrl_ext.arguments import positive_ratio, whole_number
-from torchrl_ext.hook import hooks_of, rollout_size
+from torchrl_ext.collectors import random_frames, rollout_size
+from torchrl_ext.hook import hooks_of
 from torchrl_ext.throttle import wiring
 from torchrl_ext.throttle.background import Background
 from torchrl_ext.throttle.base import PacingHook
@@ -145,7 +146,7 @@ class ThrottledOptimizerHook(PacingHook):
         }
 
     def _learning_starts(self, trainer: Trainer) -> int:
-        warm_up = max(0, trainer.collector.init_random_frames)
+        warm_up = random_frames(trainer.collector)
         starts = self._given.get("learning_starts", warm_up)
         if starts < warm_up:
             raise ValueError(
@@ -211,7 +212,7 @@ class TargetSyncHook(PacingHook):
         for throttle in hooks_of(trainer, ThrottledOptimizerHook):
             return throttle.schedule.updates_per_transition
         steps = trainer.optim_steps_per_batch
-        rows = rollout_size(trainer)
+        rows = rollout_size(trainer.collector)
         if not steps or steps < 0 or not rows:
             raise ValueError(
                 "the trainer's updates per transition are not fixed. Register a "

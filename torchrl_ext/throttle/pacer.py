@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.collectors import random_frames
 from torchrl_ext.throttle.background import background_of
 from torchrl_ext.throttle.counter import TransitionCounter
+from torchrl_ext.throttle.remote import RemoteTargets
+from torchrl_ext.throttle.targets import Targets
 from torchrl_ext.throttle.throttle import Throttle
 from torchrl_ext.throttle.timeline import Timeline
 
@@ -29,13 +32,13 @@ class Pacer:
         self,
         trainer: Trainer,
         timeline: Timeline,
-        targets: Any,
+        targets: Targets | RemoteTargets,
         throttle: Throttle | None,
         interval: Interval | None,
     ) -> None:
         self._trainer, self.timeline, self.targets = trainer, timeline, targets
         self.throttle, self.interval = throttle, interval
-        self.warm_up = max(0, trainer.collector.init_random_frames)
+        self.warm_up = random_frames(trainer.collector)
         self._background = background_of(trainer)
         self._rollouts = 0
 

@@ -1,8 +1,7 @@
-"""Pace a trainer whose replay buffer or learner is a Ray actor."""
+"""Reach a replay buffer and a target updater that live in Ray actors."""
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,11 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.replay import StockReplay
+from torchrl_ext.collectors import owned_buffer
+from torchrl_ext.replay import StockReplay, batch_size_of
+from torchrl_ext.rollouts import flat_rows
 from torchrl_ext.throttle.store import sequences_error
 from torchrl_ext.throttle.targets import step_now
-from torchrl_ext.value.signals import flat_rows
 
 
 def is_remote(buffer: Any) -> bool:
@@ -25,7 +25,7 @@ def shape_writes(collector: Any) -> None:
 
     As a lazy stack, a rollout is refused if it has entries that the warm-up's lacked.
     """
-    if getattr(collector, "replay_buffer", None) is not None:
+    if owned_buffer(collector) is not None:
         postprocs = collector.get_distant_attr("postproc")
         collector.map_fn("__setattr__", [("postproc", partial(_flat, each)) for each in postprocs])
 
@@ -57,9 +57,9 @@ class RemoteStore:
 
     def can_sample(self) -> bool:
         """The Ray learner's own rule."""
-        self._enough = self._enough or len(self._buffer) >= batch_size_of(
-            self._trainer, self.replay
-        )
+        if not self._enough:
+            stock = None if self.replay is None else self.replay.hook
+            self._enough = len(self._buffer) >= batch_size_of(self._trainer, stock)
         return self._enough
 
     def check_rows_are_transitions(self) -> None:
@@ -68,10 +68,6 @@ class RemoteStore:
 
     def is_empty(self) -> bool:
         return not len(self._buffer)
-
-
-def batch_size_of(trainer: Trainer, replay: StockReplay | None) -> int:
-    return replay.batch_size if replay else trainer.batch_size or trainer.replay_buffer.batch_size
 
 
 class RemoteTargets:
@@ -106,49 +102,3 @@ def _take_updater(worker: Any) -> None:
 
 def _sync(worker: Any) -> None:
     step_now(worker.objects.target_net_updater)
-
-
-class RemoteLearner:
-    """Makes the due updates at ``post_steps``, the one stage that the Ray loop always runs.
-
-    That loop would fix their number before it knows the new transitions, so it is held in warm-up.
-    """
-
-    def __init__(self, trainer: Trainer, pacer: Any) -> None:
-        self._trainer, self._pacer = trainer, pacer
-        self._owned = getattr(trainer.collector, "replay_buffer", None) is not None
-
-    def place(self) -> None:
-        trainer = self._trainer
-        shape_writes(trainer.collector)
-        trainer.collector.init_random_frames = math.inf
-        trainer.register_op("shutdown", self._release)
-        _host.insert_op(trainer, "pre_steps_log", 0, self._pacer.rollout)
-        _host.insert_op(trainer, "post_steps", 0, self._update)
-
-    def _release(self) -> None:
-        self._trainer.collector.init_random_frames = self._pacer.warm_up
-
-    def _update(self) -> None:
-        trainer, pacer, throttle = self._trainer, self._pacer, self._pacer.throttle
-        if self._owned:
-            pacer.rollout(None)
-        learning = trainer.collected_frames >= pacer.warm_up
-        if throttle is not None:
-            steps = throttle.steps_due()
-        else:
-            ready = learning and len(trainer.replay_buffer) >= batch_size_of(trainer, None)
-            steps = trainer.optim_steps_per_batch * trainer.num_epochs if ready else 0
-        while steps:
-            chunk = 1 if throttle and throttle.budget.is_limited else pacer.updates_to_sync(steps)
-            _host.step_learner(trainer, chunk)
-            pacer.updated(chunk)
-            steps = min(steps - chunk, pacer.timeline.updates_owed() if throttle else steps)
-        if throttle is None:
-            pacer.close_rollout()
-        else:
-            _host.log(trainer, throttle.logs(None))
-        # Epsilon is annealed as it is sent.
-        _host.publish_weights(
-            trainer, force=learning and getattr(trainer, "greedy_module", None) is not None
-        )

@@ -6,11 +6,12 @@ from tensordict import TensorDictBase, unravel_key
 from torchrl.trainers import CountFramesLog, LogScalar, Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.collectors import owned_buffer
 
 
 def mend_stock_logs(trainer: Trainer) -> None:
     """The stock logs crash without a rollout to read, or without episode returns in it."""
-    owned = getattr(trainer.collector, "replay_buffer", None) is not None
+    owned = owned_buffer(trainer.collector) is not None
     stage = "post_optim_log" if owned else "pre_steps_log"
     for op in _host.ops(trainer, "pre_steps_log") if owned else []:
         if isinstance(op.function, (LogScalar, CountFramesLog)):

@@ -21,9 +21,11 @@ from torchrl.envs.transforms import MultiStepTransform
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.collectors import owned_buffer
 from torchrl_ext.replay import StockReplay
+from torchrl_ext.rollouts import MASK, flat_rows, real_rows
+from torchrl_ext.throttle.background import real_collector
 from torchrl_ext.throttle.priorities import follow_priorities
-from torchrl_ext.value.signals import MASK, flat_rows, real_rows
 
 
 class TransitionStore:
@@ -43,8 +45,10 @@ class TransitionStore:
         self._indexes_in_2d = (
             self._storage.ndim > 1 and type(self._buffer).extend is TensorDictReplayBuffer.extend
         )
-        self._owned = getattr(trainer.collector, "replay_buffer", None)
-        self._shapes_writes = self._owned is not None and _writes_rollouts_here(trainer.collector)
+        self._owned = owned_buffer(trainer.collector)
+        self._shapes_writes = self._owned is not None and _writes_rollouts_here(
+            real_collector(trainer)
+        )
         self._workers = getattr(trainer.collector, "num_workers", 1)
         postproc = getattr(trainer.collector, "postproc", None)
         self._n_steps = postproc.n_steps if isinstance(postproc, MultiStep) else 0
@@ -204,7 +208,7 @@ def sequences_error(size: int) -> ValueError:
 def _writes_rollouts_here(collector: Any) -> bool:
     """Whether it writes each rollout in one piece, after a ``postproc`` in this process."""
     return (
-        isinstance(getattr(collector, "inner", collector), Collector)
+        isinstance(collector, Collector)
         and collector.extend_buffer
         and collector.trajs_per_batch is None
         and collector.replay_write_mode != "trajectory"

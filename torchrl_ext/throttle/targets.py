@@ -14,8 +14,8 @@ from torchrl_ext import _host
 def updater_of(op: _host.Op) -> TargetNetUpdater | None:
     if type(op.function).__call__ is TargetNetUpdaterHook.__call__:
         return op.function.target_params_updater
-    owner = getattr(op.function, "__self__", None)
-    return owner if isinstance(owner, TargetNetUpdater) and op.function == owner.step else None
+    steps = isinstance(op.owner, TargetNetUpdater) and op.function == op.owner.step
+    return op.owner if steps else None
 
 
 def step_now(updater: TargetNetUpdater) -> None:

@@ -11,6 +11,8 @@ from torchrl.trainers import Trainer
 
 from torchrl_ext.throttle.background import background_of
 from torchrl_ext.throttle.budget import TimeBudget
+from torchrl_ext.throttle.remote import RemoteStore
+from torchrl_ext.throttle.store import TransitionStore
 from torchrl_ext.throttle.timeline import Timeline
 
 
@@ -21,7 +23,7 @@ class Throttle:
         self,
         trainer: Trainer,
         timeline: Timeline,
-        store: Any,
+        store: TransitionStore | RemoteStore,
         counts_samples: bool,
         budget: TimeBudget,
     ) -> None:

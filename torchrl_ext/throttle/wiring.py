@@ -8,24 +8,21 @@ the buffer.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
 from torchrl.trainers import Trainer, UpdateWeights
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext import _host
+from torchrl_ext.collectors import owned_buffer
 from torchrl_ext.hook import check_no_accumulation, hooks_of
-from torchrl_ext.replay import StockReplay, find_replay, replay_ops
+from torchrl_ext.replay import StockReplay, batch_size_of, find_replay, replay_ops
 from torchrl_ext.throttle.background import background_of
+from torchrl_ext.throttle.budget import TimeBudget
 from torchrl_ext.throttle.pacer import Interval, Pacer
-from torchrl_ext.throttle.remote import (
-    RemoteLearner,
-    RemoteStore,
-    RemoteTargets,
-    batch_size_of,
-    is_remote,
-)
+from torchrl_ext.throttle.ray_learner import RemoteLearner
+from torchrl_ext.throttle.remote import RemoteStore, RemoteTargets, is_remote
 from torchrl_ext.throttle.schedule import UpdateSchedule
 from torchrl_ext.throttle.stock_logs import mend_stock_logs
 from torchrl_ext.throttle.store import TransitionStore
@@ -42,7 +39,7 @@ class Request(NamedTuple):
     schedule: UpdateSchedule | None = None
     counts_samples: bool = False
     interval: Interval | None = None
-    budget: Any = None
+    budget: TimeBudget | None = None
 
 
 def check_can_throttle(trainer: Trainer) -> None:
@@ -73,10 +70,11 @@ def save_buffer_too(trainer: Trainer) -> None:
     """Have ``trainer.state_dict()`` hold the buffer, which the stock trainers leave out of it."""
     modules = _host.registered_modules(trainer)
     for op in replay_ops(trainer, "sample", "process_optim_batch")[:1]:
-        owner = op.function.__self__
         # A Checkpoint knows this name, and does not save the buffer a second time under it.
-        if "replay_buffer" not in modules and all(each is not owner for each in modules.values()):
-            trainer.register_module("replay_buffer", owner)
+        if "replay_buffer" not in modules and all(
+            each is not op.owner for each in modules.values()
+        ):
+            trainer.register_module("replay_buffer", op.owner)
 
 
 def find_store(trainer: Trainer) -> TransitionStore | RemoteStore:
@@ -88,7 +86,7 @@ def find_store(trainer: Trainer) -> TransitionStore | RemoteStore:
 
 def batch_size(trainer: Trainer) -> int:
     local = trainer.learner_backend == "local"
-    return batch_size_of(trainer, require_replay(trainer) if local else None)
+    return batch_size_of(trainer, require_replay(trainer).hook if local else None)
 
 
 def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer:
@@ -96,7 +94,7 @@ def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
     throttle, interval = None, None
     for request in requests:
         interval = interval or request.interval
-        if request.schedule is not None:
+        if request.schedule is not None and request.budget is not None:
             check_can_throttle(trainer)
             timeline.schedule = request.schedule
             store = find_store(trainer)
@@ -107,7 +105,7 @@ def plan(trainer: Trainer, timeline: Timeline, requests: list[Request]) -> Pacer
             "ThrottledOptimizerHook, after async_collection and the collector are set."
         )
     local = trainer.learner_backend == "local"
-    targets: Any = Targets(trainer) if local else RemoteTargets(trainer, interval is not None)
+    targets = Targets(trainer) if local else RemoteTargets(trainer, interval is not None)
     if interval is not None and not targets.updaters:
         raise ValueError(
             "TargetSyncHook found no target updater. Give the trainer "
@@ -132,7 +130,7 @@ def place(trainer: Trainer, pacer: Pacer) -> None:
     _place_target_step(trainer, pacer)
     if throttle is None:
         _host.insert_op(trainer, "post_steps", 0, pacer.close_rollout)
-        if getattr(trainer.collector, "replay_buffer", None) is not None:
+        if owned_buffer(trainer.collector) is not None:
             for op in replay_ops(trainer, "extend", "pre_epoch"):  # it would crash on no rollout
                 _host.remove_op(trainer, op)
     else:

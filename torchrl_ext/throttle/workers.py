@@ -11,6 +11,7 @@ from torchrl.collectors import Collector, MultiCollector
 from torchrl.envs import set_exploration_type
 
 from torchrl_ext import _host
+from torchrl_ext.collectors import owned_buffer
 
 POLL_SECONDS = 0.25  # how soon a blocked wait notices a dead worker, or the end of the run
 
@@ -115,7 +116,7 @@ class OnRay(Workers):
 
 
 def workers_of(collector: Any) -> Workers:
-    if getattr(collector, "replay_buffer", None) is None:
+    if owned_buffer(collector) is None:
         raise ValueError(
             "with async_collection=True the collector must fill the replay buffer itself. Build it "
             "with replay_buffer=..."

@@ -8,8 +8,8 @@ from torch import nn
 from torchrl.trainers import RewardNormalizer, Trainer
 
 from torchrl_ext import _host
+from torchrl_ext.networks import is_recurrent
 from torchrl_ext.value.adopt import Source, loss_key
-from torchrl_ext.value.critic import is_recurrent
 
 
 def advise(
@@ -52,7 +52,7 @@ def advise(
                 "of a flat minibatch into the next. Use TorchRL's LSTMModule or GRUModule."
             )
     for op in _host.ops(trainer, "process_optim_batch"):
-        if isinstance(getattr(op.function, "__self__", None), RewardNormalizer):
+        if isinstance(op.owner, RewardNormalizer):
             messages.append(
                 "RewardNormalizer rescales minibatches, after the advantages are computed, so it "
                 "does not affect them. Register its update_reward_stats and normalize_reward at "

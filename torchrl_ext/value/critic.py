@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,47 +11,19 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
+from torchrl_ext.networks import BATCH_NORMS, evaluating, is_recurrent
+from torchrl_ext.rollouts import next_key
 from torchrl_ext.sampling.boundaries import segments
-from torchrl_ext.value.signals import Ends, next_key
+from torchrl_ext.value.signals import Ends
 
 # A CPU is fastest while a chunk's activations stay in its cache. Elsewhere chunks only cap memory.
 CPU_CHUNK_ROWS = 4096
 DEVICE_CHUNK_ROWS = 65536
 
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 # The critic's inputs by top-level key: tensors, or TensorDicts for nested keys. Slicing these
 # directly costs a fraction of slicing a TensorDict, which decides the speed on small rollouts.
 Columns = dict[str, Any]
-
-
-def is_recurrent(critic: nn.Module) -> bool:
-    """TorchRL's LSTM, GRU and transformer modules all read ``is_init``."""
-    return "is_init" in getattr(critic, "in_keys", ())
-
-
-@contextlib.contextmanager
-def evaluating(network: nn.Module) -> Iterator[list[nn.Module]]:
-    """Turn off dropout and batch statistics for a while, and yield the network's modules."""
-    modules = list(network.modules())
-    # cuDNN cannot differentiate through an RNN in evaluation mode.
-    exempt = nn.RNNBase if torch.is_grad_enabled() else ()
-    training = [module for module in modules if module.training and not isinstance(module, exempt)]
-    _set_training(training, False)
-    try:
-        yield modules
-    finally:
-        _set_training(training, True)
-
-
-def _set_training(modules: list[nn.Module], mode: bool) -> None:
-    for module in modules:
-        # Module.__setattr__ is slow enough to show on small rollouts. Scripted and compiled
-        # modules keep the flag elsewhere, and need it.
-        if "training" in module.__dict__:
-            module.__dict__["training"] = mode
-        else:
-            module.training = mode
 
 
 def critic_values(

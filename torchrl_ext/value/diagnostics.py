@@ -8,7 +8,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.value.signals import Ends, fit, next_key, read_terminated
+from torchrl_ext.rollouts import next_key
+from torchrl_ext.value.signals import Ends, fit, read_terminated
 
 
 def check_finite(

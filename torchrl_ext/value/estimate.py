@@ -21,7 +21,9 @@ from torchrl.objectives.value import (
 )
 
 from torchrl_ext import _host
-from torchrl_ext.value.critic import BATCH_NORMS, critic_values, evaluating, is_recurrent
+from torchrl_ext.networks import BATCH_NORMS, evaluating, is_recurrent
+from torchrl_ext.rollouts import next_key
+from torchrl_ext.value.critic import critic_values
 from torchrl_ext.value.diagnostics import check_finite, check_next_observations
 from torchrl_ext.value.fast_gae import GAE_EPS, FastGAE, check_rate
 from torchrl_ext.value.normalize import standardize
@@ -30,7 +32,6 @@ from torchrl_ext.value.signals import (
     Ends,
     find_time_dim,
     fit,
-    next_key,
     read_ends,
     read_signals,
     valid_entries,
@@ -57,6 +58,14 @@ def is_stock(estimator: Any) -> bool:
     return type(estimator) in _AS_FAST_GAE + _FED_VALUES
 
 
+def fails_under_vmap(estimator: ValueEstimatorBase) -> bool:
+    """Whether TorchRL's own critic pass would run layers under vmap that do not support it."""
+    critic, chunked = estimator.value_network, estimator.value_chunk_size or estimator.num_chunks
+    if critic is None or estimator.shifted or estimator.deactivate_vmap or chunked:
+        return False
+    return any(isinstance(part, (nn.RNNBase, *BATCH_NORMS)) for part in critic.modules())
+
+
 def check_estimator(estimator: Any) -> None:
     """Refuse the settings that are known to give wrong numbers."""
     name = type(estimator).__name__
@@ -77,11 +86,7 @@ def check_estimator(estimator: Any) -> None:
             f"{name}(shifted=True) drops steps after a truncation and can mix environments. "
             "Build it with shifted=False."
         )
-    critic = estimator.value_network
-    if is_stock(estimator) or critic is None:
-        return
-    vmaps = not (estimator.deactivate_vmap or estimator.value_chunk_size or estimator.num_chunks)
-    if vmaps and any(isinstance(part, (nn.RNNBase, *BATCH_NORMS)) for part in critic.modules()):
+    if not is_stock(estimator) and fails_under_vmap(estimator):
         raise ValueError(
             f"{name} calls its critic through vmap, which recurrent and BatchNorm layers do not "
             "support. Derive it from FastGAE, or set its deactivate_vmap=True."

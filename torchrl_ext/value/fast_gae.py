@@ -10,16 +10,11 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 from torchrl.objectives.value import GAE
 
+from torchrl_ext.rollouts import next_key
 from torchrl_ext.value.normalize import standardize
 from torchrl_ext.value.scan import gae_scan
 from torchrl_ext.value.settings import estimator_values, group_ids
-from torchrl_ext.value.signals import (
-    find_time_dim,
-    fit,
-    next_key,
-    read_ends,
-    read_signals,
-)
+from torchrl_ext.value.signals import find_time_dim, fit, read_ends, read_signals
 
 GAE_EPS = 1e-4  # the floor that TorchRL's GAE puts under the standard deviation
 

@@ -12,10 +12,10 @@ from torchrl.trainers import Trainer
 from torchrl_ext import _host
 from torchrl_ext.arguments import whole_number
 from torchrl_ext.hook import Hook, hooks_of
+from torchrl_ext.rollouts import key_name
 from torchrl_ext.value import wiring
 from torchrl_ext.value.adopt import keys_of
 from torchrl_ext.value.estimate import check_estimator
-from torchrl_ext.value.stage import key_name
 from torchrl_ext.value.wiring import Plan, Request
 
 Estimator = Callable[[TensorDictBase], TensorDictBase]

@@ -10,11 +10,12 @@ from torch import Tensor
 from torchrl.objectives import A2CLoss, PPOLoss, ReinforceLoss
 
 from torchrl_ext import _host
+from torchrl_ext.rollouts import key_name
 from torchrl_ext.value.adopt import LossEstimator, Source, loss_key
 from torchrl_ext.value.diagnostics import real_entries, statistics
 from torchrl_ext.value.estimate import estimate, first_values
 from torchrl_ext.value.signals import with_ids
-from torchrl_ext.value.stage import MinibatchCheck, key_name
+from torchrl_ext.value.stage import MinibatchCheck
 
 
 class InLossStage:

@@ -12,10 +12,11 @@ from torchrl.trainers import BatchSubSampler, Trainer
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext import _host
-from torchrl_ext.sampling.flags import DONE
+from torchrl_ext.collectors import requested_rows
+from torchrl_ext.rollouts import DONE, flat_rows, next_key
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.value.adopt import Source
-from torchrl_ext.value.signals import flat_rows, next_key, with_ids
+from torchrl_ext.value.signals import with_ids
 from torchrl_ext.value.store import WholePasses
 
 
@@ -70,7 +71,7 @@ def find_drawer(
 
 def _is_from_env(trainer: Trainer, stock: BatchSubSampler) -> bool:
     """Whether an epoch of windows is meant as one pass, as in ``from_env(sub_traj_len=k)``."""
-    rows = getattr(trainer.collector, "requested_frames_per_batch", 0)
+    rows = requested_rows(trainer.collector)
     return (
         isinstance(trainer, OnPolicyTrainer)
         and stock.sub_traj_len > 0

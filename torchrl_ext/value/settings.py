@@ -11,8 +11,9 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import skip_existing
 from torch import Tensor
 
+from torchrl_ext.rollouts import next_key
 from torchrl_ext.value.critic import critic_values
-from torchrl_ext.value.signals import Ends, fit, next_key, require
+from torchrl_ext.value.signals import Ends, fit, require
 
 
 def group_ids(estimator: Any, data: TensorDictBase, like: Tensor) -> Tensor | None:

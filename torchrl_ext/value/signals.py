@@ -9,10 +9,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
+from torchrl_ext.rollouts import MASK, TRAJ_IDS, next_key, one_per_row, real_rows
 from torchrl_ext.sampling.boundaries import id_changes, precedes, resumed_trajectory
-
-MASK = ("collector", "mask")
-TRAJ_IDS = ("collector", "traj_ids")
 
 
 class Ends(NamedTuple):
@@ -33,10 +31,6 @@ class Signals(NamedTuple):
     done: Tensor
     terminated: Tensor
     valid: Tensor | None
-
-
-def next_key(key: NestedKey) -> tuple[str, ...]:
-    return ("next", key) if isinstance(key, str) else ("next", *key)
 
 
 def require(data: TensorDictBase, key: NestedKey, name: str) -> Tensor:
@@ -86,20 +80,6 @@ def find_time_dim(data: TensorDictBase, requested: int | None) -> int:
     return requested % ndim
 
 
-def real_rows(data: TensorDictBase) -> Tensor | None:
-    """Mark the rows that the collector did not add as padding. None if it marks none."""
-    mask = data.get(MASK, None)
-    return None if mask is None else _per_row(mask, data).bool()
-
-
-def flat_rows(data: TensorDictBase) -> TensorDictBase:
-    """The rows that are not padding, in one dimension."""
-    real = real_rows(data)
-    if real is not None:
-        return data[real]
-    return data if data.batch_dims == 1 else data.reshape(-1)
-
-
 def with_ids(data: TensorDictBase, time_dim: int | None) -> TensorDictBase:
     """Give a rollout ids that no two environments share, so that they stay apart when it is flat.
 
@@ -111,14 +91,10 @@ def with_ids(data: TensorDictBase, time_dim: int | None) -> TensorDictBase:
     envs = torch.arange(count).view(shape).expand(data.batch_size)
     if ids is None:
         return data.copy().set(TRAJ_IDS, envs.contiguous())
-    ranks = _per_row(ids, data).unique(return_inverse=True)[1]
+    ranks = one_per_row(ids, data).unique(return_inverse=True)[1]
     own, real = ranks * count + envs.to(ids.device), real_rows(data)
     before, after = (len((x if real is None else x[real]).unique()) for x in (ranks, own))
     return data if before == after else data.copy().set(TRAJ_IDS, own)
-
-
-def _per_row(entry: Tensor, data: TensorDictBase) -> Tensor:
-    return entry if entry.ndim == data.batch_dims else entry.reshape(data.batch_size)
 
 
 def valid_entries(data: TensorDictBase, keys: Any, like: Tensor) -> Tensor | None:
@@ -147,7 +123,7 @@ def read_ends(data: TensorDictBase, keys: Any, time_dim: int) -> Ends:
     done = require(data, next_key(keys.done), "done").bool()
     ids, is_init, real = data.get(TRAJ_IDS, None), data.get("is_init", None), real_rows(data)
     if ids is not None:
-        ids = _per_row(ids, data)
+        ids = one_per_row(ids, data)
         changes = fit(id_changes(ids, time_dim), done, TRAJ_IDS)
         unmarked = changes > done  # changes & ~done, in one operation
         if unmarked.any():

@@ -8,17 +8,13 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.rollouts import key_name, next_key, real_rows
 from torchrl_ext.value.adopt import Source, loss_key
 from torchrl_ext.value.diagnostics import real_entries, statistics
 from torchrl_ext.value.estimate import Estimate, estimate
 from torchrl_ext.value.normalize import standardize
-from torchrl_ext.value.signals import next_key, real_rows
 
 _LOSS_EPS = 1e-6  # the floor that TorchRL's PPO losses put under the standard deviation
-
-
-def key_name(key: NestedKey) -> str:
-    return key if isinstance(key, str) else ".".join(key)
 
 
 class AdvantageStage:

@@ -11,11 +11,11 @@ from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import env_of
+from torchrl_ext.collectors import env_of
 from torchrl_ext.replay import StockReplay
-from torchrl_ext.sampling.flags import DONE
+from torchrl_ext.rollouts import DONE, flat_rows
 from torchrl_ext.sampling.sampler import TrajectorySampler
-from torchrl_ext.value.signals import flat_rows, with_ids
+from torchrl_ext.value.signals import with_ids
 
 
 class WholePasses:
@@ -137,7 +137,7 @@ class RolloutStore:
                         f"TrajectorySampler has {getattr(own, name)!r}. Make the two agree."
                     )
             return own
-        env = env_of(trainer)
+        env = env_of(trainer.collector)
         splits = getattr(trainer.collector, "split_trajs", False)
         already_flat = env is not None and not env.batch_size and not splits
         return wanted if self.flat or already_flat or self._buffer.storage.ndim > 1 else own

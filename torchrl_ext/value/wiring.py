@@ -14,23 +14,26 @@ from torch import nn
 from torchrl.trainers import Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import Watcher, check_local, env_of
+from torchrl_ext.collectors import env_of, owned_buffer, requested_rows
+from torchrl_ext.hook import Watcher, check_local
 from torchrl_ext.replay import find_replay
+from torchrl_ext.rollouts import key_name
 from torchrl_ext.value.adopt import Source, choose_sources, loss_key
 from torchrl_ext.value.advice import advise
 from torchrl_ext.value.in_loss import InLossStage
 from torchrl_ext.value.minibatches import PieceDrawer, ScalarMetrics, find_drawer, in_loss_sampler
-from torchrl_ext.value.stage import AdvantageStage, MinibatchCheck, key_name
+from torchrl_ext.value.stage import AdvantageStage, MinibatchCheck
 from torchrl_ext.value.store import RolloutStore, WholePasses
 
 Stage = AdvantageStage | InLossStage
+Per = Literal["rollout", "epoch", "minibatch"]
 
 
 class Request(NamedTuple):
     """What one value hook asks for."""
 
     estimator: Any
-    per: Literal["rollout", "epoch", "minibatch"]
+    per: Per
     normalize_once: bool = False
     slice_len: int | None = None
 
@@ -50,7 +53,7 @@ class Plan(NamedTuple):
 def check_trainer(trainer: Trainer) -> None:
     """Refuse a trainer whose epochs never see the rollout."""
     check_local(trainer)
-    if trainer.async_collection or getattr(trainer.collector, "replay_buffer", None) is not None:
+    if trainer.async_collection or owned_buffer(trainer.collector) is not None:
         raise ValueError(
             "the collector writes straight into a replay buffer, so the trainer never sees a "
             "rollout in time order. Use async_collection=False, and give the buffer to the "
@@ -179,7 +182,7 @@ def _check_expected_rollout(
 ) -> None:
     """Check the pass before collecting, unless something may yet change the number of rows."""
     collector = trainer.collector
-    rows, env = getattr(collector, "requested_frames_per_batch", 0), env_of(trainer)
+    rows, env = requested_rows(collector), env_of(collector)
     ops = _host.ops(trainer, "batch_process", "pre_epoch")
     if drawer is not None and rows:
         drawer.check_pass(rows)
@@ -189,7 +192,7 @@ def _check_expected_rollout(
         and env is not None
         and getattr(collector, "postproc", None) is None
         and getattr(collector, "trajs_per_batch", None) is None
-        and sum(not isinstance(getattr(op.function, "__self__", None), Watcher) for op in ops)
+        and sum(not isinstance(op.owner, Watcher) for op in ops)
         == len(store.extend_ops) + sum(len(source.replaces) for source in sources)
         and rows
         and rows % env.batch_size.numel() == 0

@@ -6,15 +6,16 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from torchrl.data import SamplerWithoutReplacement, SliceSampler
 from torchrl.objectives import HardUpdate
 from torchrl.trainers import BatchSubSampler, Trainer
 
 from torchrl_ext import _host
-from torchrl_ext.hook import accumulation_steps, env_of, rollout_size
-from torchrl_ext.replay import replay_ops
+from torchrl_ext.collectors import env_of, owned_buffer, rollout_size
+from torchrl_ext.hook import accumulation_steps
+from torchrl_ext.replay import batch_size_of, replay_ops
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.throttle import base as pacing
 from torchrl_ext.throttle.background import is_asynchronous
@@ -23,8 +24,7 @@ from torchrl_ext.throttle.targets import Targets, updater_of
 from torchrl_ext.value import hooks as value_hooks
 from torchrl_ext.value.adopt import Source, loss_key, loss_source, stock_sources
 from torchrl_ext.value.in_loss import InLossStage
-
-Per = Literal["rollout", "epoch", "minibatch"]
+from torchrl_ext.value.wiring import Per
 
 _PER: dict[str, Per] = {
     "batch_process": "rollout",
@@ -50,21 +50,22 @@ class Loop:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.loss, self.collector = trainer, trainer.loss_module, trainer.collector
-        self.env = env_of(trainer)
+        self.env = env_of(self.collector)
         self.refusals: list[str] = []
         self.value = self._try(value_hooks.planned)
         self.pacer = self._try(pacing.planned)
         self.throttle = None if self.pacer is None else self.pacer.throttle
         self.store = self.value.store if self.value else self.throttle and self.throttle.store
         self.extends = replay_ops(trainer, "extend", "batch_process", "pre_epoch")
+        self.stores_each_epoch = any(op.stage == "pre_epoch" for op in self.extends)
         samples = replay_ops(trainer, "sample", "process_optim_batch")
-        self.replay: Any = samples[0].function.__self__ if samples else None
+        self.replay: Any = samples[0].owner if samples else None
         if self.store is not None and self.store.replay is not None:
             self.replay = self.store.replay.hook
         self.buffer: Any = (
             trainer.replay_buffer if self.replay is None else self.replay.replay_buffer
         )
-        self.owned = getattr(self.collector, "replay_buffer", None) is not None
+        self.owned = owned_buffer(self.collector) is not None
         self.remote = trainer.learner_backend != "local"
 
     def _try(self, function: Any) -> Any:
@@ -87,7 +88,7 @@ class Loop:
     @cached_property
     def rows(self) -> int | None:
         """The transitions in a rollout."""
-        return None if is_asynchronous(self.trainer) else rollout_size(self.trainer)
+        return None if is_asynchronous(self.trainer) else rollout_size(self.collector)
 
     @cached_property
     def windows(self) -> Any:
@@ -109,8 +110,7 @@ class Loop:
         if self.value and self.value.drawer and self.value.drawer.replaces:
             return self.value.drawer.batch_size
         if self.buffer is not None:
-            own = None if self.replay is None or self.replay.iterate else self.replay.batch_size
-            return own or self.buffer.batch_size or self.trainer.batch_size
+            return batch_size_of(self.trainer, self.replay)
         if self.windows is not None and self.rows:
             window = self._window()
             return self.windows.batch_size // window * window if window else None

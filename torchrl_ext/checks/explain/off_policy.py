@@ -14,7 +14,7 @@ from torchrl_ext.checks.explain.finding import Finding
 from torchrl_ext.checks.explain.loop import Loop
 from torchrl_ext.checks.explain.table import warm_up_lost
 from torchrl_ext.replay import replay_ops
-from torchrl_ext.throttle.background import is_asynchronous
+from torchrl_ext.throttle.background import is_asynchronous, real_collector
 
 THROTTLE = "ThrottledOptimizerHook(train_freq=...).register(trainer)"
 MANY_ROLLOUTS = 100_000
@@ -33,7 +33,7 @@ def findings(loop: Loop) -> Iterator[Finding]:
 
 def _storing(loop: Loop) -> Iterator[Finding]:
     trainer, stepper = loop.trainer, loop.trainer.optimization_stepper
-    late = any(op.stage == "pre_epoch" for op in loop.extends)
+    late = loop.stores_each_epoch
     if late and loop.owned and loop.pacer is None:
         yield Finding("the collector's buffer", "the trainer's own extend will crash.", THROTTLE)
     elif late and not loop.owned and (lost := warm_up_lost(loop)):
@@ -90,7 +90,7 @@ def _targets(loop: Loop) -> Iterator[Finding]:
 
 
 def _sharing(loop: Loop) -> Iterator[Finding]:
-    collector = getattr(loop.collector, "inner", loop.collector)
+    collector = real_collector(loop.trainer)
     if not is_asynchronous(loop.trainer) or not isinstance(collector, Collector):
         return
     names = ("actor_network", "value_network")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
 from torchrl.data import SamplerWithoutReplacement, SliceSampler
 from torchrl.objectives.value import MultiAgentGAE, ValueEstimatorBase, VTrace
 from torchrl.trainers.algorithms import OnPolicyTrainer
@@ -13,8 +13,8 @@ from torchrl.trainers.algorithms import OnPolicyTrainer
 from torchrl_ext import _host
 from torchrl_ext.checks.explain.finding import Finding
 from torchrl_ext.checks.explain.loop import Estimation, Loop
-from torchrl_ext.value.critic import BATCH_NORMS, is_recurrent
-from torchrl_ext.value.estimate import normalizes
+from torchrl_ext.networks import is_recurrent
+from torchrl_ext.value.estimate import fails_under_vmap, normalizes
 from torchrl_ext.value.fast_gae import FastGAE
 
 HOOK = "EpochValueHook().register(trainer)"
@@ -83,10 +83,7 @@ def _estimator(loop: Loop, each: Estimation) -> Iterator[Finding]:
             f"{name}(shifted=True) drops steps after truncations, and can mix environments.",
             HOOK if name == "GAE" else "build it with shifted=False",
         )
-    parts = [] if critic is None else list(critic.modules())
-    chunked = estimator.value_chunk_size or estimator.num_chunks
-    vmaps = not (estimator.shifted or estimator.deactivate_vmap or chunked)
-    if vmaps and any(isinstance(part, (nn.RNNBase, *BATCH_NORMS)) for part in parts):
+    if fails_under_vmap(estimator):
         yield Finding("critic under vmap", "its recurrent or BatchNorm layers will crash.", HOOK)
     elif is_recurrent(critic):
         yield Finding(
@@ -95,7 +92,8 @@ def _estimator(loop: Loop, each: Estimation) -> Iterator[Finding]:
             "and is right only in recurrent mode.",
             HOOK,
         )
-    if getattr(estimator, "vectorized", None) and float(getattr(estimator, "lmbda", 1)) == 0:
+    decays = torch.as_tensor(getattr(estimator, "lmbda", 1)).any()
+    if getattr(estimator, "vectorized", None) and not decays:
         yield Finding("lmbda of 0", "the vectorised recursion will raise.", HOOK)
     if isinstance(estimator, VTrace):
         yield Finding(

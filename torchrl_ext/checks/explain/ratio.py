@@ -12,8 +12,8 @@ from torchrl_ext.checks.causes import FIXES, NORMALISATION
 from torchrl_ext.checks.explain.finding import Finding
 from torchrl_ext.checks.explain.loop import Loop
 from torchrl_ext.checks.lag import collects_asynchronously
-from torchrl_ext.checks.scoring import heads, scorer_of_trainer
-from torchrl_ext.value.critic import is_recurrent
+from torchrl_ext.checks.scoring import scorer_of_trainer
+from torchrl_ext.networks import heads, is_recurrent
 
 
 def findings(loop: Loop) -> Iterator[Finding]:

@@ -127,7 +127,7 @@ def _any_trainer(loop: Loop) -> Iterator[Finding]:
         consequence = "optim_steps_per_batch is None, and no sampler runs out."
         yield Finding("endless epoch", consequence, "trainer.optim_steps_per_batch = 1")
     stock = loop.store is None and not loop.owned and loop.extends
-    if stock and loop.extends[0].function.__self__.flatten_tensordicts and _truncates(loop):
+    if stock and loop.extends[0].owner.flatten_tensordicts and _truncates(loop):
         yield Finding(
             "truncated on every row",
             "storing a rollout sets that flag throughout, which misleads whatever reads it.",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+from torch import Tensor
 from torchrl.data import SamplerWithoutReplacement
 from torchrl.objectives import HardUpdate
 from torchrl.objectives.value import GAE, ValueEstimatorBase
@@ -12,11 +14,12 @@ from torchrl_ext.checks.explain.loop import Estimation, Loop
 from torchrl_ext.checks.ratio_check import LogProbCheckHook
 from torchrl_ext.checks.target_kl import TargetKLHook
 from torchrl_ext.hook import hooks_of
+from torchrl_ext.rollouts import key_name
 from torchrl_ext.throttle.background import background_of
 from torchrl_ext.throttle.remote import is_remote
+from torchrl_ext.value.adopt import loss_key
 from torchrl_ext.value.estimate import is_stock, normalizes
 from torchrl_ext.value.fast_gae import FastGAE
-from torchrl_ext.value.stage import key_name
 from torchrl_ext.words import amount
 
 _WHEN = {"rollout": "once per rollout", "epoch": "before every epoch", "minibatch": "per minibatch"}
@@ -60,7 +63,7 @@ def _estimator(each: Estimation) -> str:
     if not isinstance(estimator, ValueEstimatorBase):
         return f"{getattr(estimator, '__name__', type(estimator).__name__)}, of unknown settings"
     rates = [name for name in ("gamma", "lmbda") if hasattr(estimator, name)]
-    settings = ", ".join(f"{name}={float(getattr(estimator, name)):.6g}" for name in rates)
+    settings = ", ".join(f"{name}={_rate(getattr(estimator, name))}" for name in rates)
     text = f"{type(estimator).__name__}({settings})"
     if not each.hooked or type(estimator) is FastGAE:
         return text
@@ -68,6 +71,12 @@ def _estimator(each: Estimation) -> str:
         return f"{text}, run as FastGAE"
     why = "it is not GAE" if is_stock(estimator) else "a subclass may do anything"
     return f"{text}, not run as FastGAE since {why}"
+
+
+def _rate(rate: Tensor) -> str:
+    """It may be a tensor, with a rate for each step or agent."""
+    low, high = (f"{float(each):.6g}" for each in torch.as_tensor(rate).detach().aminmax())
+    return low if low == high else f"{low} to {high}"
 
 
 def _normalised(loop: Loop, each: Estimation) -> str:
@@ -78,7 +87,7 @@ def _normalised(loop: Loop, each: Estimation) -> str:
         )
     if each.takes_normalization:
         places.append("over the rollout, once, by the hook")
-    elif each.source.writes(getattr(getattr(loss, "tensor_keys", None), "advantage", None)):
+    elif each.source.writes(loss_key(loss, "advantage")):
         if getattr(loss, "normalize_advantage", False):
             places.append("over each minibatch, by the loss")
         if getattr(loss, "advantage_norm", None) is not None:
@@ -133,11 +142,7 @@ def _stored(loop: Loop) -> str:
         return f"the current rollout, written {amount(loop.copies, 'times')}"
     if not loop.copies:
         return "nothing, unless your own code fills the buffer"
-    late = (
-        loop.store is None
-        and not loop.owned
-        and any(op.stage == "pre_epoch" for op in loop.extends)
-    )
+    late = loop.store is None and not loop.owned and loop.stores_each_epoch
     which = "every transition after warm-up" if late and warm_up_lost(loop) else "every transition"
     text = f"{which}, {'once' if loop.copies == 1 else amount(loop.copies, 'times')}"
     if is_remote(loop.buffer):
