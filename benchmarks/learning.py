@@ -28,7 +28,7 @@ EXPERIMENTS = [
     ("dqn", "CartPole-v1", 50_000, "", {"throttle": ""}),
     ("sac", "Pendulum-v1", 20_000, "", {"throttle": ""}),
     ("ppo", "Acrobot-v1", 100_000, "", MODES),
-    ("ppo", "Hopper-v5", 150_000, "", {mode: MODES[mode] for mode in ("rollout", "epoch")}),
+    ("ppo", "Hopper-v5", 500_000, "", {mode: MODES[mode] for mode in ("rollout", "epoch")}),
     ("dqn", "Acrobot-v1", 100_000, ZOO_ACROBOT, {"throttle": ""}),
 ]
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")

@@ -54,7 +54,8 @@ SETTINGS = {
     "normalize": False,
 }
 TASK_SETTINGS = {
-    "Acrobot-v1": {"gamma": 0.99, "lmbda": 0.95},
+    # Scaled rewards keep the critic's targets small. Unscaled, Acrobot is learnt far less surely.
+    "Acrobot-v1": {"gamma": 0.99, "lmbda": 0.95, "reward_scale": 0.1},
     "Pendulum-v1": {"learning_rate": 3e-3, "gamma": 0.9},
     "Hopper-v5": {"gamma": 0.99, "lmbda": 0.95, "reward_scale": 0.03, "normalize": True},
 }
@@ -146,9 +147,17 @@ def make_collector(args: argparse.Namespace, policy: nn.Module, **settings: int)
     )
 
 
+def make_mlp(inputs: int, outputs: int, last_gain: float = 0.01) -> MLP:
+    """Orthogonal weights, as PPO usually has. A small last layer starts the policy undecided."""
+    network = MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.Tanh)
+    for layer, gain in zip(list(network)[::2], [2**0.5, 2**0.5, last_gain], strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return network
+
+
 def make_networks(env: gym.Env, device: str) -> tuple[ProbabilisticActor, TensorDictModule]:
-    [observations] = env.observation_space.shape
-    mlp = partial(MLP, observations, num_cells=[64, 64], activation_class=nn.Tanh)
+    mlp = partial(make_mlp, *env.observation_space.shape)
     if isinstance(env.action_space, spaces.Box):
         [actions] = env.action_space.shape
         network = nn.Sequential(mlp(actions), AddStateIndependentNormalScale(actions))
@@ -162,7 +171,7 @@ def make_networks(env: gym.Env, device: str) -> tuple[ProbabilisticActor, Tensor
         distribution_class=distribution,
         return_log_prob=True,
     )
-    critic = TensorDictModule(mlp(1), ["observation"], ["state_value"])
+    critic = TensorDictModule(mlp(1, last_gain=1), ["observation"], ["state_value"])
     return actor.to(device), critic.to(device)
 
 
@@ -213,6 +222,7 @@ def plot(curve: EpisodeReturns, evaluation: float, args: argparse.Namespace) -> 
 def main() -> None:
     args = parse_args()
     warnings.filterwarnings("ignore", "PPOTrainer is an experimental|The '.*' hook stage")
+    warnings.filterwarnings("ignore", ".*precision lowered by casting to float32")
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
     torch.manual_seed(args.seed)
 
