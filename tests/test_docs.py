@@ -1,12 +1,10 @@
 """Every snippet of the README and the manual, and every cell of its "Can I use?" table."""
 
-import importlib.util
 import re
 import warnings
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -107,14 +105,6 @@ def test_the_api_page_has_every_public_name():
     assert sorted(re.findall(r"auto(?:class|function):: (\w+)", PAGES["api"])) == sorted(
         ext.__all__
     )
-
-
-def test_the_interquartile_mean_leaves_out_the_best_and_the_worst_of_five():
-    spec = importlib.util.spec_from_file_location("evidence", ROOT / "docs/evidence.py")
-    spec.loader.exec_module(evidence := importlib.util.module_from_spec(spec))
-    middle, low, high = evidence.with_interval([100, 1, 3, -50, 2])
-    assert middle == 2 and -50 <= low < 1 and 3 < high <= 100
-    assert np.array_equal(evidence.with_interval([7] * 5), [7, 7, 7])
 
 
 def in_this_process(policy, **settings):

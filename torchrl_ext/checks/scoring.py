@@ -91,7 +91,7 @@ class Scorer:
             modes.append(set_recurrent_mode(self.recurrent))
         autocast = self.autocast or ambient_autocast()
         if autocast is not None:
-            # Weights that autocast cached here would reach the loss without their gradients.
+            # In older torch, weights that were cached here reach the loss without their gradients.
             modes.append(torch.autocast(*autocast, cache_enabled=False))
         return modes
 
