@@ -59,8 +59,13 @@ class SameState:
 
     def __exit__(self, *error: object) -> None:
         for container, saved in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(saved)
+            # Never emptied on the way, since a collector's thread may be running the module.
+            if isinstance(container, dict):
+                container.update(saved)
+                for added in container.keys() - saved.keys():
+                    del container[added]
+            else:
+                container[:] = saved
         for array, saved in self._arrays:
             if not (array == saved).all():
                 array[...] = saved

@@ -1,6 +1,8 @@
 import copy
 import math
 import random
+import sys
+import threading
 import warnings
 from functools import partial
 
@@ -245,6 +247,27 @@ def test_checking_under_autocast_leaves_the_loss_its_gradients():
         check_log_probs(actor, rollout)
         actor.get_dist(rollout).log_prob(rollout["action"]).sum().backward()
     assert all(weight.grad is not None for weight in actor.parameters())
+
+
+def test_a_collector_s_thread_can_run_the_policy_while_it_is_checked():
+    actor = categorical()
+    rollout, parts = collect(actor, tiny.Walk()), list(actor.modules())
+    finished, missed, interval = threading.Event(), [], sys.getswitchinterval()
+
+    def look():
+        while not finished.is_set():
+            missed.extend(part for part in parts if "training" not in vars(part))
+
+    thread = threading.Thread(target=look)
+    sys.setswitchinterval(1e-6)
+    thread.start()
+    try:
+        assert all(check_log_probs(actor, rollout) for _ in range(200))
+    finally:
+        finished.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert not missed
 
 
 def test_the_size_and_the_share_are_as_worked_by_hand():
