@@ -1,8 +1,10 @@
 """Sphinx's settings. ``make docs`` builds the manual, and runs every tutorial."""
 
+import inspect
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torchrl
 
@@ -20,6 +22,7 @@ extensions = [
 ]
 exclude_patterns = ["_build", "_generated", "tutorials"]
 html_theme, html_title = "furo", project
+html_static_path, html_css_files = ["_static"], ["wide.css"]
 myst_heading_anchors = 3
 autodoc_member_order, autodoc_typehints = "bysource", "none"
 napoleon_use_ivar = True
@@ -33,6 +36,21 @@ sphinx_gallery_conf = {
     "write_computation_times": False,
     "capture_repr": (),
 }
+
+
+def constructor(app: Any, kind: str, name: str, cls: Any, *rest: Any) -> tuple[str, None] | None:
+    """TorchRL's metaclasses would show every sampler and collector as ``(*args, **kwargs)``."""
+    if kind != "class":
+        return None
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    shown = [each.replace(annotation=each.empty) for each in parameters if each.name != "unknown"]
+    text = str(inspect.Signature(shown))
+    return text.replace("<built-in function perf_counter>", "time.perf_counter"), None
+
+
+def setup(app: Any) -> None:
+    app.connect("autodoc-process-signature", constructor)
+
 
 warnings.filterwarnings("ignore", module="torchrl")
 torchrl.logger.setLevel("WARNING")

@@ -1,5 +1,6 @@
 """Every snippet of the README and the manual, and every cell of its "Can I use?" table."""
 
+import doctest
 import re
 import warnings
 from functools import partial
@@ -99,6 +100,21 @@ def test_a_snippet_runs(snippet, tmp_path, monkeypatch):
     names = given(tmp_path)
     exec(SNIPPETS[snippet], names)
     assert holds(names)
+
+
+@pytest.mark.parametrize("name", ext.__all__)
+def test_a_docstring_s_example_runs(name):
+    trainer = make_trainer() if name.startswith(("Throttled", "TargetSync")) else tiny.ppo_trainer()
+    if name == "explain":
+        ext.EpochValueHook().register(trainer)
+    given = {"trainer": trainer, "collector": trainer.collector, "actor": trainer.collector.policy}
+    if name == "VectorCollector":
+        given = cartpole_actor(None)
+    [example] = doctest.DocTestFinder(recurse=False).find(
+        getattr(ext, name), globs=vars(ext) | given
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_the_api_page_has_every_public_name():

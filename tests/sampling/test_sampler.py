@@ -1,5 +1,4 @@
 import copy
-import doctest
 import io
 import pickle
 import random
@@ -26,7 +25,6 @@ from tests.oracles import close
 from tests.tiny import GAMMA, LMBDA
 from tests.watch import ROW, in_order
 from torchrl_ext import FastGAE, TrajectorySampler
-from torchrl_ext.sampling import sampler as module
 
 IDS, DONE = ("collector", "traj_ids"), ("next", "done")
 
@@ -75,11 +73,6 @@ def test_known_answer_g():
     assert minibatch["index"].tolist() in ([0, 2, 1, 3], [1, 3, 0, 2])
     GAE(gamma=0.5, lmbda=0.5, value_network=tiny.identity_critic())(minibatch)
     close(minibatch["advantage"][minibatch["index"].argsort()], [1.125, 0, 0.5, -4])
-
-
-def test_the_docstring_s_example():
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
 
 
 LAYOUTS = ["flat", "interleaved", "two dimensions", "memmap", "list", "lazy stack", "no ids"]

@@ -1,4 +1,3 @@
-import doctest
 import random
 from fractions import Fraction
 
@@ -7,7 +6,6 @@ import pytest
 
 from tests import oracles
 from torchrl_ext import ThrottledOptimizerHook, UpdateSchedule
-from torchrl_ext.throttle import schedule as module
 
 
 @pytest.mark.parametrize(
@@ -49,11 +47,6 @@ def test_counts_and_places_are_those_of_a_walk_through_the_transitions(seed):
     assert [schedule.transition_of(n + 1) for n in range(len(places))] == places != []
     for transitions in range(81):
         assert schedule.updates_due(transitions) == sum(t <= transitions for t in places)
-
-
-def test_the_docstring_s_example():
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
 
 
 NOT_POSITIVE = [0, -1, True, float("nan"), float("inf"), "4", np.True_]

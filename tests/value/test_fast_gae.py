@@ -1,5 +1,4 @@
 import copy
-import doctest
 import random
 from math import nan
 
@@ -20,7 +19,6 @@ from tests import oracles, tiny
 from tests.oracles import close
 from tests.tiny import GAMMA, LMBDA, identity_critic, make_critic, make_rollout, random_rollout
 from torchrl_ext import FastGAE
-from torchrl_ext.value import fast_gae
 
 
 def fast(critic, **kwargs):
@@ -57,11 +55,6 @@ class TestKnownAnswers:
         rollout = make_rollout([1, 2, 3], [2, 3, 4]).exclude(("next", "observation"))
         with pytest.raises(KeyError, match=r"\('next', 'observation'\).*cannot be known"):
             halves(rollout)
-
-
-def test_the_docstring_example_runs():
-    failed, attempted = doctest.testmod(fast_gae)
-    assert attempted and not failed
 
 
 def test_agrees_with_the_definition_over_shapes_time_dims_and_chunks():

@@ -40,9 +40,12 @@ class VectorCollector(BaseCollector):
         init_random_frames: Rollouts that start before this many transitions have random actions.
 
     Examples:
+        >>> import gymnasium
         >>> env = gymnasium.make_vec("CartPole-v1", 8, vectorization_mode="sync")
         >>> collector = VectorCollector(env, actor, frames_per_batch=1024, total_frames=102_400)
-        >>> collector.set_seed(0)
+        >>> _ = collector.set_seed(0)
+        >>> collector.next().batch_size
+        torch.Size([8, 128])
     """
 
     replay_buffer = None

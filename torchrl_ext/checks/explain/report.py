@@ -84,8 +84,11 @@ def explain(trainer: Trainer) -> Explanation:
         trainer: Any TorchRL trainer, with or without this package's hooks.
 
     Examples:
-        >>> print(explain(trainer))
-        >>> assert not explain(trainer).findings
+        >>> print(explain(trainer))  # doctest: +ELLIPSIS
+        PPOTrainer with ClipPPOLoss
+          rollout ...
+        >>> explain(trainer).findings
+        []
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"explain needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
