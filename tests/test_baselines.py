@@ -4,33 +4,58 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
-from torchrl.modules import MLP, ProbabilisticActor
-from torchrl.objectives import ClipPPOLoss
+from torchrl.data import (
+    Categorical,
+    LazyTensorStorage,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
+from torchrl.modules import MLP, ProbabilisticActor, QValueActor
+from torchrl.objectives import ClipPPOLoss, DQNLoss, HardUpdate
 from torchrl.objectives.value import GAE
-from torchrl.trainers.algorithms import PPOTrainer
+from torchrl.trainers.algorithms import DQNTrainer, PPOTrainer
 
-from torchrl_ext import FastUpdateHook, RolloutValueHook, VectorCollector
+from torchrl_ext import (
+    FastUpdateHook,
+    RolloutValueHook,
+    TargetSyncHook,
+    ThrottledOptimizerHook,
+    VectorCollector,
+)
 
 ENVS, STEPS, MINIBATCH, EPOCHS, ROLLOUTS = 4, 32, 32, 4, 5
 ROWS, GAMMA, LMBDA, RATE = ENVS * STEPS, 0.98, 0.9, 3e-3
 
 
-def cartpole():
-    return gym.make("CartPole-v1", max_episode_steps=20)  # so that episodes end in both ways
+def cartpole(limit=20):
+    return gym.make("CartPole-v1", max_episode_steps=limit)  # so that episodes end in both ways
+
+
+def flat(*networks):
+    return nn.utils.parameters_to_vector(nn.ModuleList(networks).parameters()).detach()
 
 
 def weights(policy):
     hidden = policy.mlp_extractor
-    layers = hidden.policy_net, policy.action_net, hidden.value_net, policy.value_net
-    return nn.utils.parameters_to_vector(nn.ModuleList(layers).parameters()).detach()
+    return flat(hidden.policy_net, policy.action_net, hidden.value_net, policy.value_net)
 
 
-def train_ours(first_weights, fast):
+def train(trainer, fast):
+    if fast:
+        FastUpdateHook().register(trainer)
+    ends = []
+    trainer.register_op("pre_steps_log", lambda rollout: ends.append(rollout["next"].clone()))
+    trainer.collector.set_seed(0)
+    trainer.train()
+    ends = torch.cat(ends)
+    assert ends["terminated"].any() and (ends["truncated"] & ~ends["terminated"]).any()
+
+
+def train_ppo(first_weights, fast):
     networks = nn.ModuleList(MLP(4, outputs, num_cells=[64, 64]) for outputs in (2, 1))
     nn.utils.vector_to_parameters(first_weights.clone(), networks.parameters())
     actor = ProbabilisticActor(
@@ -69,15 +94,8 @@ def train_ours(first_weights, fast):
         progress_bar=False,
     )
     RolloutValueHook(normalize_once=False).register(trainer)
-    if fast:
-        FastUpdateHook().register(trainer)
-    ends = []
-    trainer.register_op("pre_steps_log", lambda rollout: ends.append(rollout["next"].clone()))
-    trainer.collector.set_seed(0)
-    trainer.train()
-    ends = torch.cat(ends)
-    assert ends["terminated"].any() and (ends["truncated"] & ~ends["terminated"]).any()
-    return nn.utils.parameters_to_vector(networks.parameters()).detach()
+    train(trainer, fast)
+    return flat(networks)
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -96,7 +114,7 @@ def test_ppo_ends_with_the_weights_of_stable_baselines3(fast, monkeypatch):
         device="cpu",
     )
     first = weights(theirs.policy)
-    ours = train_ours(first, fast)
+    ours = train_ppo(first, fast)
 
     # The same random numbers for its actions, its episodes and the order of its rows.
     order = torch.Generator().manual_seed(1)
@@ -109,3 +127,61 @@ def test_ppo_ends_with_the_weights_of_stable_baselines3(fast, monkeypatch):
 
     assert (ours - first).abs().max() > 0.1
     torch.testing.assert_close(ours, weights(theirs.policy), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_dqn_ends_with_the_weights_of_stable_baselines3(fast, monkeypatch):
+    # No sync falls on an update, where the two libraries break the tie differently.
+    transitions, sync_every, schedule = 144, 37, {"train_freq": 4, "gradient_steps": 2}
+    theirs = DQN(
+        "MlpPolicy",
+        cartpole(9),
+        learning_rate=RATE,
+        learning_starts=0,
+        batch_size=MINIBATCH,
+        target_update_interval=sync_every,
+        exploration_initial_eps=0,
+        exploration_final_eps=0,
+        seed=0,
+        device="cpu",
+        **schedule,
+    )
+    first, network = flat(theirs.q_net), MLP(4, 2, num_cells=[64, 64], activation_class=nn.ReLU)
+    nn.utils.vector_to_parameters(first.clone(), network.parameters())
+    actor = QValueActor(network, in_keys=["observation"], spec=Categorical(2))
+    loss = DQNLoss(actor, loss_function="smooth_l1", action_space=Categorical(2))
+    envs = gym.vector.SyncVectorEnv([lambda: cartpole(9)])
+    trainer = DQNTrainer(
+        collector=VectorCollector(envs, actor, frames_per_batch=4),
+        total_frames=transitions,
+        frame_skip=1,
+        optim_steps_per_batch=1,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=RATE),
+        clip_norm=10.0,
+        replay_buffer=TensorDictReplayBuffer(
+            storage=LazyTensorStorage(transitions),
+            batch_size=MINIBATCH,
+            generator=torch.Generator().manual_seed(1),
+        ),
+        target_net_updater=HardUpdate(loss),
+        enable_logging=False,
+        progress_bar=False,
+    )
+    ThrottledOptimizerHook(**schedule).register(trainer)
+    TargetSyncHook(sync_every, "transitions").register(trainer)
+    train(trainer, fast)
+
+    rows = torch.Generator().manual_seed(1)
+
+    def randint(low, high, size):  # it also draws each row's environment, from a choice of one
+        if high == 1:
+            return np.zeros(size, int)
+        return torch.randint(high, (size,), generator=rows).numpy()
+
+    monkeypatch.setattr(np.random, "randint", randint)
+    theirs.env.reset()
+    theirs.learn(transitions)
+
+    assert (flat(network) - first).abs().max() > 0.1
+    torch.testing.assert_close(flat(network), flat(theirs.q_net), rtol=0, atol=1e-5)
