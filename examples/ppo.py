@@ -243,7 +243,8 @@ def main() -> None:
         frame_skip=1,
         loss_module=loss,
         gae=GAE(gamma=settings["gamma"], lmbda=settings["lmbda"], value_network=critic),
-        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["learning_rate"]),
+        # Stable-Baselines3's and CleanRL's epsilon for PPO. The default is 1e-8.
+        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["learning_rate"], eps=1e-5),
         clip_norm=1.0,
         replay_buffer=TensorDictReplayBuffer(
             storage=LazyTensorStorage(FRAMES_PER_BATCH, device=args.device),
