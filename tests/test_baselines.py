@@ -6,7 +6,7 @@ import pytest
 import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
-from tensordict.nn import TensorDictModule
+from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
 from torchrl.data import (
     Categorical,
@@ -14,7 +14,7 @@ from torchrl.data import (
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
-from torchrl.modules import MLP, ProbabilisticActor, QValueActor
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, QValueActor
 from torchrl.objectives import ClipPPOLoss, DQNLoss, HardUpdate
 from torchrl.objectives.value import GAE
 from torchrl.trainers.algorithms import DQNTrainer, PPOTrainer
@@ -35,13 +35,19 @@ def cartpole(limit=20):
     return gym.make("CartPole-v1", max_episode_steps=limit)  # so that episodes end in both ways
 
 
+def continuous_cartpole():
+    pushes = gym.spaces.Box(-100, 100, (2,))
+    return gym.wrappers.TransformAction(cartpole(), lambda push: int(push.sum() > 0), pushes)
+
+
 def flat(*networks):
     return nn.utils.parameters_to_vector(nn.ModuleList(networks).parameters()).detach()
 
 
 def weights(policy):
     hidden = policy.mlp_extractor
-    return flat(hidden.policy_net, policy.action_net, hidden.value_net, policy.value_net)
+    scale = nn.ParameterList([policy.log_std] if hasattr(policy, "log_std") else [])
+    return flat(hidden.policy_net, policy.action_net, scale, hidden.value_net, policy.value_net)
 
 
 def train(trainer, fast):
@@ -55,13 +61,17 @@ def train(trainer, fast):
     assert ends["terminated"].any() and (ends["truncated"] & ~ends["terminated"]).any()
 
 
-def train_ppo(first_weights, fast):
+def train_ppo(task, first_weights, fast):
     networks = nn.ModuleList(MLP(4, outputs, num_cells=[64, 64]) for outputs in (2, 1))
+    keys, distribution = ["logits"], torch.distributions.Categorical
+    if task is continuous_cartpole:
+        networks[0] = nn.Sequential(networks[0], AddStateIndependentNormalScale(2))
+        keys, distribution = ["loc", "scale"], IndependentNormal
     nn.utils.vector_to_parameters(first_weights.clone(), networks.parameters())
     actor = ProbabilisticActor(
-        TensorDictModule(networks[0], ["observation"], ["logits"]),
-        in_keys=["logits"],
-        distribution_class=torch.distributions.Categorical,
+        TensorDictModule(networks[0], ["observation"], keys),
+        in_keys=keys,
+        distribution_class=distribution,
         return_log_prob=True,
     )
     critic = TensorDictModule(networks[1], ["observation"], ["state_value"])
@@ -73,7 +83,7 @@ def train_ppo(first_weights, fast):
         entropy_coeff=0.01,
         normalize_advantage=True,
     )
-    envs = gym.vector.SyncVectorEnv([cartpole] * ENVS)
+    envs = gym.vector.SyncVectorEnv([task] * ENVS)
     trainer = PPOTrainer(
         collector=VectorCollector(envs, actor, frames_per_batch=ROWS),
         total_frames=ROLLOUTS * ROWS,
@@ -99,10 +109,11 @@ def train_ppo(first_weights, fast):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_ppo_ends_with_the_weights_of_stable_baselines3(fast, monkeypatch):
+@pytest.mark.parametrize("task", [cartpole, continuous_cartpole])
+def test_ppo_ends_with_the_weights_of_stable_baselines3(task, fast, monkeypatch):
     theirs = PPO(
         "MlpPolicy",
-        DummyVecEnv([cartpole] * ENVS),
+        DummyVecEnv([task] * ENVS),
         learning_rate=RATE,
         n_steps=STEPS,
         batch_size=MINIBATCH,
@@ -114,7 +125,7 @@ def test_ppo_ends_with_the_weights_of_stable_baselines3(fast, monkeypatch):
         device="cpu",
     )
     first = weights(theirs.policy)
-    ours = train_ppo(first, fast)
+    ours = train_ppo(task, first, fast)
 
     # The same random numbers for its actions, its episodes and the order of its rows.
     order = torch.Generator().manual_seed(1)
