@@ -61,6 +61,16 @@ def run(example: str, env: str, transitions: int, variant: str, seed: int, flags
     }
 
 
+def all_runs() -> list[tuple[str, str, int, str, int, str]]:
+    """The arguments of each ``run``. The first five name it in the results file."""
+    return [
+        (example, env, transitions, variant, seed, f"{shared} {flags}")
+        for example, env, transitions, shared, variants in EXPERIMENTS
+        for variant, flags in {**variants, BASELINES: ""}.items()
+        for seed in SEEDS
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -70,18 +80,10 @@ def main() -> None:
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     finished = {tuple(json.loads(line).values())[:5] for line in lines}
-    wanted = [
-        (example, env, transitions, variant, seed, f"{shared} {flags}")
-        for example, env, transitions, shared, variants in EXPERIMENTS
-        if example in args.examples
-        for variant, flags in {**variants, BASELINES: ""}.items()
-        for seed in SEEDS
-    ]
+    wanted = [each for each in all_runs() if each[0] in args.examples and each[:5] not in finished]
     pool = ThreadPoolExecutor(args.jobs)
     try:
-        for future in as_completed(
-            pool.submit(run, *each) for each in wanted if each[:5] not in finished
-        ):
+        for future in as_completed(pool.submit(run, *each) for each in wanted):
             result = future.result()
             with args.results.open("a") as file:
                 file.write(json.dumps(result) + "\n")
