@@ -39,6 +39,11 @@ def test_the_script_makes_only_the_runs_that_its_file_lacks(tmp_path, monkeypatc
         )
 
 
+def test_the_published_results_have_each_run_once():
+    published = [tuple(each.values())[:5] for each in read(learning.RESULTS)]
+    assert sorted(published) == sorted(each[:5] for each in learning.all_runs())
+
+
 def test_the_interquartile_mean_leaves_out_the_best_and_the_worst_of_five():
     middle, low, high = evidence.with_interval([100, 1, 3, -50, 2])
     assert middle == 2 and -50 <= low < 1 and 3 < high <= 100

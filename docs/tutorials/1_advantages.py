@@ -132,8 +132,9 @@ print(f"and {flips.float().mean():.0%} of rows change sign.")
 # %%
 # A fixed target wants the rollout stage
 # --------------------------------------
-# PPO's objective only pushes each action up or down, within a clip range, so fresher advantages do
-# no harm. That makes ``EpochValueHook`` a good default.
+# PPO's objective only pushes each action up or down, within a clip range, so it can take fresher
+# advantages, and :doc:`it learns no worse with them </learning>`. That makes ``EpochValueHook`` a
+# good default.
 #
 # Some objectives instead *fit* something to the advantage: a log-ratio to ``advantage / beta``,
 # say, or a head that predicts it. Several epochs then approach one optimum only if the target holds
