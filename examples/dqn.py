@@ -170,7 +170,9 @@ class EpisodeReturns:
             return None
         self.frames.append(self.trainer.collected_frames)
         self.returns.append(finished.mean().item())
-        return {"mean_return": self.returns[-1], "log_pbar": True}
+        # Straight to the logger: the trainer's log_interval would drop the short episodes.
+        self.trainer.logger.log_scalar("mean_return", self.returns[-1], step=self.frames[-1])
+        return {"recent_mean_return": float(np.mean(self.returns[-10:])), "log_pbar": True}
 
     def state_dict(self) -> dict[str, list]:
         return {"frames": self.frames, "returns": self.returns}

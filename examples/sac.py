@@ -125,7 +125,9 @@ class EpisodeReturns:
             return None
         self.frames.append(self.trainer.collected_frames)
         self.returns.append(finished.mean().item())
-        return {"mean_return": self.returns[-1], "log_pbar": True}
+        # Straight to the logger: the trainer's log_interval would drop the short episodes.
+        self.trainer.logger.log_scalar("mean_return", self.returns[-1], step=self.frames[-1])
+        return {"recent_mean_return": float(np.mean(self.returns[-10:])), "log_pbar": True}
 
 
 @torch.no_grad()

@@ -3,9 +3,11 @@
 import re
 import runpy
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -118,6 +120,16 @@ def test_a_short_off_policy_run(name, env, envs, rollout, example, capsys, tmp_p
     assert imread(folder / "learning_curve.png").std() > 0
     tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]
     assert {"mean_return", "throttle/updates", "throttle/update_time_fraction"} <= set(tags)
+
+
+@pytest.mark.parametrize(("name", "env"), [("dqn", "Acrobot-v1"), ("sac", "Pendulum-v1")])
+def test_episodes_shorter_than_the_log_interval_are_all_logged(
+    name, env, example, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(gym.registry, env, replace(gym.spec(env), max_episode_steps=10))
+    example(name, *f"--env {env} --train-freq 2 --learning-starts 250 --total-frames 250".split())
+    logged = EventAccumulator(str(tmp_path / f"{env}_{name}_0")).Reload().Scalars("mean_return")
+    assert [event.step for event in logged] == list(range(10, 251, 10))
 
 
 def test_dqn_resumes_and_keeps_a_checkpoint_that_a_fresh_run_would_replace(
