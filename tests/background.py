@@ -1,11 +1,15 @@
 """Trainers that collect in the background, and a record of how far apart the two sides got."""
 
 import copy
+import gc
+import multiprocessing
 import os
+import signal
 import time
 from functools import partial
 
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.data import TensorDictReplayBuffer
 
 from tests import off_policy, tiny
 
@@ -29,8 +33,39 @@ def explode():
     raise ZeroDivisionError("the simulator broke")
 
 
-def die():
-    os._exit(7)
+LOCKS = {
+    "write": lambda buffer: vars(buffer)["_write_lock"],
+    "count": lambda buffer: vars(buffer.writer)["_write_count_value"].get_lock(),
+    "length": lambda buffer: vars(buffer.storage)["_len_value"].get_lock(),
+}
+
+
+def take(locks):
+    """Take locks of this worker's replay buffer, as it does in the middle of a write."""
+    buffer = next(each for each in gc.get_objects() if type(each) is TensorDictReplayBuffer)
+    for name in locks:
+        LOCKS[name](buffer).acquire()
+
+
+def die_holding(locks):
+    take(locks)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stall_holding(locks):
+    take(locks)
+    signal.pause()
+
+
+def on_signal(fault, worker):
+    """An environment whose process meets its fault on SIGUSR1, even between rollouts."""
+    if multiprocessing.parent_process() is not None:
+        signal.signal(signal.SIGUSR1, lambda *_: fault())
+    return Slow(worker=worker)
+
+
+def second_fails(fault, worker):
+    return Slow(worker=worker, fault=fault if worker == 1 else None, after=16)
 
 
 def in_thread(policy, env, **settings):

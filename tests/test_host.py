@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import multiprocessing
 
 import pytest
 import torch
@@ -183,10 +184,13 @@ def test_a_buffer_s_cursor_contents_and_counters():
     assert not _host.does_nothing_more(off_policy.make_buffer(prefetch=1))
 
 
-def test_a_shared_buffer_s_write_lock():
-    buffer = off_policy.make_buffer().share()
-    _host.break_write_lock(buffer)
-    assert buffer._write_lock.acquire(block=False)
+@pytest.mark.parametrize("kind", [multiprocessing.Lock, multiprocessing.RLock])
+def test_a_lock_knows_its_holder_and_its_semaphore(kind):
+    lock, other = kind(), kind()
+    with lock:
+        assert _host.is_held_here(lock) and not _host.is_held_here(other)
+    assert not _host.is_held_here(lock)
+    assert _host.semaphore_of(lock) != _host.semaphore_of(other)
 
 
 @pytest.mark.parametrize(

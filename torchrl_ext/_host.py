@@ -1,11 +1,10 @@
-"""The only module that touches private names of TorchRL, TensorDict and torch.
+"""The only module that touches private names of TorchRL, TensorDict, torch and Python.
 
 ``tests/test_host.py`` pins each one.
 """
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import inspect
 import math
@@ -124,18 +123,19 @@ def request_rollout(collector: Any, worker: int, random: bool) -> None:
     collector.pipes[worker].send((None, "continue_random" if random else "continue"))
 
 
-def break_write_lock(buffer: ReplayBuffer) -> None:
-    """Free a shared buffer's lock, in case a process died while it held it."""
-    buffer._write_lock.acquire(timeout=1)
-    with contextlib.suppress(ValueError):  # another thread was quicker
-        buffer._write_lock.release()
+def is_held_here(lock: Any) -> bool:
+    """Whether a thread of this process holds a ``multiprocessing`` lock."""
+    return lock._semlock._count() > 0
 
 
-def acknowledge_weights(collector: Any) -> None:
-    """Answer for every worker, so that a weight copy stops waiting for a dead one."""
-    for scheme in (collector._weight_sync_schemes or {}).values():
-        for answers in getattr(scheme, "_ack_queues", {}).values():
-            answers.put("updated")
+def semaphore_of(lock: Any) -> int:
+    return lock._semlock.handle
+
+
+def weight_answers(collector: Any) -> list[Any]:
+    """The queues on which a weight copy waits for each worker to answer ``"updated"``."""
+    schemes = (collector._weight_sync_schemes or {}).values()
+    return [each for scheme in schemes for each in getattr(scheme, "_ack_queues", {}).values()]
 
 
 def step_learner(trainer: Trainer, steps: int) -> None:

@@ -1,4 +1,4 @@
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
@@ -130,20 +130,52 @@ def test_an_error_in_the_collector_s_thread_is_raised_with_its_cause(after):
     assert isinstance(error.value.__cause__, ZeroDivisionError)
 
 
-@pytest.mark.parametrize("moment", ["holding the buffer's lock", "before a weight copy"])
-def test_a_killed_worker_ends_the_run_with_an_error(moment):
-    trainer = make_trainer("async processes", frames=2000)
+@pytest.mark.parametrize(
+    ("stage", "locks"),
+    [("pre_optim_steps", ["write"]), ("post_epoch", [])],
+    ids=["before a sample", "before a weight copy"],
+)
+def test_a_worker_killed_between_rollouts_ends_the_run_with_an_error(stage, locks):
+    env = partial(background.on_signal, partial(background.die_holding, locks))
+    trainer, killed = make_trainer("async processes", env, frames=2000), []
 
     def kill():
-        if trainer.collected_frames >= 16 and (victim := trainer.collector.procs[1]).is_alive():
-            if "lock" in moment:
-                vars(trainer.buffer)["_write_lock"].acquire()
-            os.kill(victim.pid, signal.SIGKILL)
-            victim.join()
+        if trainer.collected_frames >= 16 and not killed:
+            trainer.collector.settle()  # no thread now waits for an answer
+            killed.append(victim := trainer.collector.procs[1])
+            os.kill(victim.pid, signal.SIGUSR1)
+            multiprocessing.connection.wait([victim.sentinel])
 
-    trainer.register_op("pre_optim_steps" if "lock" in moment else "post_epoch", kill)
+    add(trainer, Throttle(train_freq=2)).register_op(stage, kill)
     with pytest.raises(RuntimeError, match="worker 1 ended with exit code -9"):
-        add(trainer, Throttle(train_freq=2)).train()
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("fault", "stall_timeout", "cause"),
+    [
+        (background.die_holding, None, "worker 1 ended with exit code -9"),
+        (background.stall_holding, 5, "stalled.*stall_timeout"),
+    ],
+    ids=["killed", "stalled"],
+)
+def test_a_worker_lost_in_the_middle_of_a_write_does_not_block_the_learner(
+    fault, stall_timeout, cause
+):
+    env = partial(background.second_fails, partial(fault, list(background.LOCKS)))
+    trainer = make_trainer("async processes", env, frames=2000)
+    with pytest.raises(RuntimeError, match=cause):
+        add(trainer, Throttle(train_freq=2, stall_timeout=stall_timeout)).train()
+    assert len(trainer.buffer) == trainer.buffer.write_count >= 12
+    assert len(trainer.buffer.sample()) == off_policy.BATCH
+
+
+def test_a_second_run_is_refused():
+    trainer = add(make_trainer("thread", frames=24), Throttle(train_freq=2))
+    trainer.train()
+    trainer.total_frames = 48
+    with pytest.raises(RuntimeError, match=r"has been shut down.*new trainer"):
+        trainer.train()
 
 
 def test_a_stalled_collector_is_an_error():

@@ -44,6 +44,11 @@ class Background:
 
     def __iter__(self) -> Iterator[None]:
         collector, timeline = self.inner, self.pacer.timeline
+        if self.limiter.workers.stopping.is_set():
+            raise RuntimeError(
+                "the collector has been shut down, as it is whenever train() ends. To go on, build "
+                "a new trainer and load a checkpoint."
+            )
         self.limiter.workers.prepare()
         writes = collector.replay_buffer.write_count
         room = self._trainer.total_frames - writes

@@ -26,6 +26,7 @@ class Limiter:
         self.learner_wait = self._worker_wait = 0.0
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
+        self._watchdog = threading.Thread(target=self._watch, name="throttle", daemon=True)
         self._under_way: dict[int, float] = {}
         self._longest = 0.0
         self._error: BaseException | None = None
@@ -50,6 +51,7 @@ class Limiter:
         self._timeline, self._count, self._tolerance = timeline, count, tolerance
         self._launched = self._delivered = seen = timeline.transitions
         self._end, self._random_until = seen + room, seen + random
+        self._watchdog.start()
         if timeline.updates_owed() > 0:  # saved in the middle of a run
             yield
         for slot in range(self.workers.count):
@@ -101,6 +103,8 @@ class Limiter:
             self._changed.wait_for(lambda: not self._under_way, patience)
             self.workers.stopping.set()
             self._changed.notify_all()
+        if self._watchdog.is_alive():
+            self._watchdog.join()
         if SENDER in self._under_way:
             self.workers.release()
             self._sender.join(4 * POLL_SECONDS)
@@ -110,21 +114,38 @@ class Limiter:
             self._threads = []
             self._count(self._delivered - self._timeline.transitions)
 
-    def _sleep(self) -> None:
-        self._check()
-        if not self._changed.wait(POLL_SECONDS):
+    def _watch(self) -> None:
+        """Notice a lost worker. The learner cannot, if it waits for a lock that the worker held."""
+        stopping = False
+        while not stopping:
+            stopping = self.workers.stopping.wait(POLL_SECONDS)
             try:
                 self.workers.check_alive()
-            except RuntimeError as error:
-                self._error = self._error or error
+                self._check_stall()
+            except Exception as error:
+                self._fail(error)
+                self.workers.unlock()
 
-    def _check(self) -> None:
+    def _check_stall(self) -> None:
+        with self._changed:
+            oldest = min(self._under_way.values(), default=math.inf)
         limit = self._stall_timeout or max(MIN_STALL_SECONDS, STALL_FACTOR * self._longest)
-        if time.perf_counter() - min(self._under_way.values(), default=math.inf) > limit:
-            self._error = self._error or TimeoutError(
+        if time.perf_counter() - oldest > limit:
+            raise TimeoutError(
                 f"a worker has stalled: it gave no answer in {limit:.3g} s. If its rollouts take "
                 "that long, raise the throttle's stall_timeout"
             )
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._changed.notify_all()
+
+    def _sleep(self) -> None:
+        self._check()
+        self._changed.wait(POLL_SECONDS)  # on Windows, Ctrl-C does not end a wait
+
+    def _check(self) -> None:
         if self._error is not None:
             error = self._error
             raise RuntimeError(f"the collector failed: {type(error).__name__}: {error}") from error
@@ -158,9 +179,7 @@ class Limiter:
         try:
             function()
         except BaseException as error:
-            with self._changed:
-                self._error = self._error or error
-                self._changed.notify_all()
+            self._fail(error)
             return
         with self._changed:
             self._longest = max(self._longest, time.perf_counter() - self._under_way.pop(slot))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import queue
 import threading
@@ -12,6 +13,7 @@ from torchrl.envs import set_exploration_type
 
 from torchrl_ext import _host
 from torchrl_ext.collectors import owned_buffer
+from torchrl_ext.throttle.locks import free_locks
 
 POLL_SECONDS = 0.25  # how soon a blocked wait notices a dead worker, or the end of the run
 
@@ -41,6 +43,9 @@ class Workers:
 
     def release(self) -> None:
         """End any wait for a worker's answer."""
+
+    def unlock(self) -> None:
+        """End any wait for a lock that a lost worker holds."""
 
 
 class InThread(Workers):
@@ -78,22 +83,25 @@ class InProcesses(Workers):
             self.check_alive()
             raise
         while not self.stopping.is_set():
-            try:
+            with contextlib.suppress(queue.Empty):
                 # All workers answer on one queue, so this may be another thread's.
                 self._idle.append(collector.queue_out.get(timeout=POLL_SECONDS)[0])
-            except queue.Empty:
-                self.check_alive()
-            else:
                 return
         raise InterruptedError
 
     def release(self) -> None:
-        _host.acknowledge_weights(self._collector)
+        for answers in _host.weight_answers(self._collector):
+            answers.put("updated")
+
+    def unlock(self) -> None:
+        buffer = self._collector.replay_buffer
+        # A buffer on Ray keeps its locks to itself.
+        parts = [buffer, buffer.writer, buffer.storage] if getattr(buffer, "shared", False) else []
+        free_locks([*parts, *_host.weight_answers(self._collector)])
 
     def check_alive(self) -> None:
         for index, process in enumerate(self._collector.procs):
             if not process.is_alive():
-                _host.break_write_lock(self._collector.replay_buffer)
                 raise RuntimeError(
                     f"worker {index} ended with exit code {process.exitcode}. If it raised an "
                     "error, that is printed above"

@@ -1,0 +1,51 @@
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from torchrl_ext.throttle import locks
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(locks, "PATIENCE_SECONDS", 0.05)
+
+
+def admits(lock):
+    """How many of two threads get the lock, if neither gives it back."""
+    both = threading.Barrier(2)
+
+    def take(_):
+        taken = lock.acquire(False)
+        both.wait()
+        return taken
+
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(take, range(2)))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_what_a_dead_process_held_is_freed_once(method):
+    context = multiprocessing.get_context(method)
+    owner = SimpleNamespace(
+        lock=context.Lock(), count=context.Value("q"), ready=context.Condition(), other=1
+    )
+    held = [owner.lock, owner.count.get_lock(), owner.ready]
+    for lock in held:
+        process = context.Process(target=type(lock).__enter__, args=(lock,))
+        process.start()
+        process.join()
+    assert [admits(lock) for lock in held] == [0, 0, 0]
+    locks.free_locks([owner])
+    locks.free_locks([owner])
+    assert [admits(lock) for lock in held] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [multiprocessing.Lock, multiprocessing.RLock])
+def test_what_the_learner_holds_is_left_alone(kind):
+    owner = SimpleNamespace(lock=kind())
+    with owner.lock, ThreadPoolExecutor(1) as watchdog:
+        watchdog.submit(locks.free_locks, [owner]).result()
+        assert admits(owner.lock) == 0
