@@ -10,7 +10,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/$(EXAMPLE).py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0 $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/python -m ruff check .

@@ -92,7 +92,9 @@ def main(folder, kills):
         if life < kills and not in_save:
             # Timed from a new checkpoint or from the start, so that the run outlasts the kills.
             before = set(folder.glob("checkpoint-*"))
+            deadline = time.monotonic() + 60  # the child may have ended without saving
             while life % 2 and set(folder.glob("checkpoint-*")) == before:
+                assert time.monotonic() < deadline, "no new checkpoint"
                 time.sleep(0.002)
             time.sleep(chance.uniform(0, 0.08))
             os.kill(child, signal.SIGKILL)
