@@ -15,7 +15,7 @@ from tests import off_policy, tiny, watch
 from tests.off_policy import Run, add, make_trainer
 from tests.stock_trainers import STOCK_TRAINERS
 from torchrl_ext.host.trainers import STAGES, ops_at
-from torchrl_ext.loop.edits import Add, Call, Hold, Remove, apply
+from torchrl_ext.loop.edits import Add, Call, Override, Remove, apply
 from torchrl_ext.loop_check.report import FAULTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -122,7 +122,7 @@ def test_the_order_of_registration_changes_nothing():
 def test_edits_are_made_all_or_none():
     trainer = make_trainer()
     before, [op, *_] = settings(trainer), ops_at(trainer, "pre_epoch")
-    edits = [Add("pre_epoch", print, first=True), Remove(op), Hold(trainer, "num_epochs", 7)]
+    edits = [Add("pre_epoch", print, first=True), Remove(op), Override(trainer, "num_epochs", 7)]
     with pytest.raises(Crash):
         apply(trainer, [*edits, Call(crash)])
     assert settings(trainer) == before

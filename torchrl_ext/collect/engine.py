@@ -15,10 +15,10 @@ from torchrl_ext.collect.layers import Transformed, Untouched, given_to, layer_f
 from torchrl_ext.collect.stage import Loop, Stage
 from torchrl_ext.common.findings import warn
 from torchrl_ext.host import collectors, steps
-from torchrl_ext.loop.facts import View
+from torchrl_ext.loop.facts import CollectorProxy
 
 
-class FastCollector(View, Collector):
+class FastCollector(CollectorProxy, Collector):
     """A collector with the very attributes of ``original``, whose rollouts an engine makes."""
 
     __slots__ = ("engine", "original")

@@ -15,6 +15,7 @@ from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 
 NAME = "FastCollectHook"
 
@@ -31,7 +32,8 @@ class FastCollectHook(Hook):
         >>> trainer.train()
     """
 
-    _family, _name = 6, "fast_collect"
+    _priority = Priority.FAST_COLLECT
+    _name = "fast_collect"
 
     def register(self, trainer: Trainer, name: str | None = None) -> None:
         super().register(trainer, name)

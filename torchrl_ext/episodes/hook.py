@@ -24,6 +24,7 @@ from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts, read_facts, runs_ahead
 from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 
 RECENT = 100
 
@@ -52,7 +53,9 @@ class EpisodeStatsHook(Hook):
         True
     """
 
-    _family, _name, _may_join_late = -1, "episode_stats", False
+    _priority = Priority.EPISODE_STATS
+    _name = "episode_stats"
+    _may_join_late = False
     _is_saved = True
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from torchrl_ext.common.observers import without_observers
 
 
-def twin(module: nn.Module, cls: type | None = None, **attributes: object) -> Any:
+def shallow_copy(module: nn.Module, cls: type | None = None, **attributes: object) -> Any:
     """Return a view of ``module``, with other attributes or as an instance of a subclass.
 
     It shares buffers, weights and forward hooks with the original, which stays as it is.

@@ -12,7 +12,7 @@ from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, SerialEnv, Transf
 
 from torchrl_ext.common.origins import is_library_code, overridden
 from torchrl_ext.host.fingerprints import can_bypass
-from torchrl_ext.host.modules import twin
+from torchrl_ext.host.modules import shallow_copy
 
 _AROUND = ("step", "step_and_maybe_reset", "_step_and_maybe_reset")
 _READERS = ("read_action", "read_obs", "read_done", "read_reward")
@@ -101,7 +101,7 @@ def partial_step(
 ) -> TensorDictBase:
     """TorchRL's own step, with the inverse transforms already applied."""
     rest = SimpleNamespace(inv=lambda _: inner, _step=env.transform._step)
-    view = twin(env)
+    view = shallow_copy(env)
     vars(view)["_transform"] = rest
     return view._step(data)
 

@@ -18,7 +18,7 @@ from torchrl_ext.host.collectors import LocalCollector
 from torchrl_ext.host.processes import number_trajectories_apart
 from torchrl_ext.host.trainers import insert_op, ops_at, remove_op
 from torchrl_ext.loop.checkpoints import after_a_load
-from torchrl_ext.loop.edits import Add, Call, Edit, Hold, Remove, apply
+from torchrl_ext.loop.edits import Add, Call, Edit, Override, Remove, apply
 from torchrl_ext.loop.facts import Facts, HookList, read_facts
 from torchrl_ext.loop.finite import RolloutCheck
 from torchrl_ext.loop.plans import Plan
@@ -59,8 +59,8 @@ class Attachment(HookList):
         return [*planners] if self._served else [_for_any_hook, *planners]
 
     def _waiting(self) -> list[list[Hook]]:
-        waiting = sorted((x for x in self.hooks if x not in self._served), key=_family)
-        return [list(hooks) for _, hooks in groupby(waiting, _family)]
+        waiting = sorted((x for x in self.hooks if x not in self._served), key=_priority)
+        return [list(hooks) for _, hooks in groupby(waiting, _priority)]
 
     def _wait_for_the_others(self) -> None:
         """Other setup ops may still change the trainer, or fail, after which no op would run."""
@@ -94,7 +94,7 @@ class Attachment(HookList):
             undo.push(apply(self._trainer, edits))
             self._undo.push(undo.pop_all())
         self.facts, self.plans, self._served = facts, self.plans + plans, list(self.hooks)
-        self.started.update(map(_family, self.hooks))
+        self.started.update(map(_priority, self.hooks))
 
     def _end(self) -> None:
         self.facts, self.plans, self._served = None, [], []
@@ -122,7 +122,7 @@ def _nothing_if_finished(facts: Facts) -> list[Edit]:
     if is_finished and hasattr(facts.collector, "total_frames"):
         # A VectorCollector takes no total below 1, and a RayCollector does not load its count.
         total = 1 if isinstance(facts.collector, LocalCollector) else 0
-        return [Hold(facts.collector, "total_frames", total)]
+        return [Override(facts.collector, "total_frames", total)]
     return []
 
 
@@ -142,5 +142,5 @@ def attached(facts: Facts) -> list[Hook]:
     return attachment.hooks if attachment else []
 
 
-def _family(hook: Hook) -> int:
-    return hook._family  # noqa: SLF001
+def _priority(hook: Hook) -> int:
+    return hook._priority  # noqa: SLF001

@@ -31,7 +31,7 @@ class Call(NamedTuple):
     end: Callable[[], object] = lambda: None
 
 
-class Hold:
+class Override:
     """Give an attribute another value: the one given here, or those that an op sets later."""
 
     def __init__(self, owner: object, name: str, value: object = _NOT_HELD) -> None:
@@ -62,7 +62,7 @@ class Hold:
         self._own = _NOT_HELD
 
 
-Edit = Add | Remove | Call | Hold
+Edit = Add | Remove | Call | Override
 
 
 def in_place_of(op: Op, function: Callable[..., object]) -> list[Edit]:
@@ -79,7 +79,7 @@ def apply(trainer: Trainer, edits: Sequence[Edit]) -> ExitStack:
         for op in {id(x.op.entry): x.op for x in edits if isinstance(x, Remove)}.values():
             undo.callback(restore_op, trainer, op, remove_op(trainer, op))
         for edit in edits:
-            if isinstance(edit, (Call, Hold)):
+            if isinstance(edit, (Call, Override)):
                 edit.start()
                 undo.callback(edit.end)
         return undo.pop_all()

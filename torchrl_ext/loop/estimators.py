@@ -15,7 +15,7 @@ from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.networks import BATCH_NORMS
-from torchrl_ext.host.modules import chosen_estimator, twin, undecorated
+from torchrl_ext.host.modules import chosen_estimator, shallow_copy, undecorated
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.recognise import estimator_in
@@ -31,7 +31,7 @@ class SafeEstimator:
 
 
 @dataclass
-class Source:
+class EstimatorSource:
     """An estimator, the keys that it uses, and where it came from."""
 
     estimator: ValueEstimatorBase
@@ -73,13 +73,15 @@ def keys_of(estimator: ValueEstimatorBase, loss: LossModule) -> Keys:
     return GAE.default_keys(**{name: key for name in names if (key := loss_key(loss, name))})
 
 
-def stock_sources(facts: Facts) -> list[Source]:
+def stock_sources(facts: Facts) -> list[EstimatorSource]:
     """The estimators that the trainer's ops run, in the order of those ops."""
     sources = []
     for op in facts.estimator_ops:
         estimator = _estimator_of_op(op)
         keys = keys_of(estimator, facts.loss)
-        sources.append(Source(estimator, keys, [op], current=partial(_estimator_of_op, op)))
+        sources.append(
+            EstimatorSource(estimator, keys, [op], current=partial(_estimator_of_op, op))
+        )
     return sources
 
 
@@ -88,7 +90,7 @@ def _estimator_of_op(op: Op) -> ValueEstimatorBase:
     return undecorated(op.function.value_estimator if is_hook else op.function)
 
 
-def loss_source(facts: Facts) -> Source:
+def loss_source(facts: Facts) -> EstimatorSource:
     """The estimator that the loss runs if it finds no advantage."""
     loss = facts.loss
     estimator = estimator_of_loss(loss)
@@ -103,8 +105,8 @@ def loss_source(facts: Facts) -> Source:
                 fix="Pass one: estimator=FastGAE(gamma=..., lmbda=..., value_network=critic).",
             )
         # Built on a shallow copy, or the loss's state_dict would gain entries.
-        estimator = twin(loss).value_estimator
-    source = Source(estimator, keys_of(estimator, loss), from_loss=True, guessed=guessed)
+        estimator = shallow_copy(loss).value_estimator
+    source = EstimatorSource(estimator, keys_of(estimator, loss), from_loss=True, guessed=guessed)
     source.current = partial(estimator_of_loss, loss)
     if getattr(loss, "delay_value", False):
         source.target_params = getattr(loss, "target_critic_network_params", None)

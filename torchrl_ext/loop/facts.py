@@ -23,13 +23,13 @@ from torchrl_ext.loop.replay import Replay
 Kind = TypeVar("Kind")
 
 
-class StandIn:
+class BackgroundProxy:
     """Takes the place of a collector that runs in the background, which is ``inner``."""
 
     inner: BaseCollector
 
 
-class View:
+class CollectorProxy:
     """Shares all its attributes with the collector that the user built, which is ``original``."""
 
     __slots__ = ()
@@ -67,7 +67,7 @@ class Facts:
     offline_updates: int
     pads: bool
     in_background: bool
-    stand_in: StandIn | None
+    stand_in: BackgroundProxy | None
     lags: bool
     """Whether it is meant to act on older weights than the learner's."""
 
@@ -173,11 +173,11 @@ class Facts:
 
 def read_facts(trainer: Trainer) -> Facts:
     collector, ops = trainer.collector, ops_at(trainer, *STAGES)
-    stand_in = collector if isinstance(collector, StandIn) else None
+    stand_in = collector if isinstance(collector, BackgroundProxy) else None
     if isinstance(collector, OfflinePretrainingCollector):
         collector = collector.collector
     collector = stand_in.inner if stand_in else collector
-    collector = collector.original if isinstance(collector, View) else collector
+    collector = collector.original if isinstance(collector, CollectorProxy) else collector
     in_background = bool(trainer.async_collection or stand_in)
     on_ray = hasattr(collector, "remote_collectors")
     rows = getattr(collector, "frames_per_batch" if on_ray else "requested_frames_per_batch", 0)

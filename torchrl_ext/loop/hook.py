@@ -11,9 +11,10 @@ from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import check_format
 from torchrl_ext.loop.attachment import Attachment, attached, attachment_of
 from torchrl_ext.loop.checkpoints import Checked, guard
-from torchrl_ext.loop.edits import Edit, Hold
+from torchrl_ext.loop.edits import Edit, Override
 from torchrl_ext.loop.facts import Facts, read_facts
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 
 FORMAT_VERSION = 1
 
@@ -21,8 +22,7 @@ FORMAT_VERSION = 1
 class Hook(Checked, TrainerHookBase):
     """A hook of this package. Unless it says otherwise, its state is only a format version."""
 
-    _family: ClassVar[int]
-    """Hooks with one number plan together. A higher one's ops come later in a stage."""
+    _priority: ClassVar[Priority]
     _name: ClassVar[str]
     _may_join_late = True
     _is_saved = False
@@ -49,7 +49,7 @@ class Hook(Checked, TrainerHookBase):
             raise ValueError("this hook is already registered. Build one for each trainer.")
         facts = read_facts(trainer)
         usual, attachment = self._admit(facts), attachment_of(facts)
-        if attachment and self._family in attachment.started and not self._may_join_late:
+        if attachment and self._priority in attachment.started and not self._may_join_late:
             raise ValueError(
                 f"training has started. Register {type(self).__name__} before train()."
             )
@@ -118,7 +118,7 @@ class SyncingHook(Hook):
 def tell_collector(facts: Facts, *, on_policy: bool) -> list[Edit]:
     """Say what kind of run this is to a ``VectorCollector`` that its user has not told."""
     is_open = getattr(facts.collector, "on_policy", False) is None
-    return [Hold(facts.collector, "on_policy", on_policy)] if is_open else []
+    return [Override(facts.collector, "on_policy", on_policy)] if is_open else []
 
 
 def check_local(facts: Facts) -> None:

@@ -10,7 +10,7 @@ from torchrl.objectives import TargetNetUpdater
 
 from torchrl_ext.common.findings import Finding
 from torchrl_ext.loop.edits import Edit
-from torchrl_ext.loop.estimators import Per, Source
+from torchrl_ext.loop.estimators import EstimatorSource, Per
 from torchrl_ext.loop.n_step import NStep
 
 
@@ -19,6 +19,8 @@ class Plan:
     """What the hooks of one family want. A subclass adds what the rules and ``explain`` read."""
 
     edits: list[Edit]
+    fixes: list[str] = field(default_factory=list)
+    """The workarounds from ``fixes/`` that these edits put in force, each in one sentence."""
     needs_train: str = ""
     """If the hooks cannot serve a direct call of ``optim_steps``, the error that says so."""
 
@@ -27,7 +29,7 @@ class Plan:
 class Estimation:
     """One advantage estimator, and when it runs."""
 
-    source: Source
+    source: EstimatorSource
     per: Per
     hooked: bool = False
     reaches_loss: bool = True

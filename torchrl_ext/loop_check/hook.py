@@ -20,6 +20,7 @@ from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts, runs_ahead
 from torchrl_ext.loop.hook import Hook, check_local
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop_check.calls import CallFinder
 from torchrl_ext.loop_check.record import Intent, Record
 from torchrl_ext.loop_check.report import FAULTS, Report
@@ -52,7 +53,8 @@ class LoopCheckHook(Hook):
         []
     """
 
-    _family, _name = 5, "loop_check"
+    _priority = Priority.LOOP_CHECK
+    _name = "loop_check"
 
     def __init__(
         self, on_finding: Literal["warn", "raise"] = "warn", *, ignore: str | Iterable[str] = ()

@@ -12,6 +12,7 @@ from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.ratio.log_probs import LogProbReport
 from torchrl_ext.ratio.ratio_hook import RatioHook
 from torchrl_ext.ratio.ratio_watch import RatioWatch, is_lag_expected
@@ -35,7 +36,8 @@ class LogProbCheckHook(RatioHook):
         >>> trainer.train()
     """
 
-    _family, _name = 3, "log_prob_check"
+    _priority = Priority.LOG_PROB_CHECK
+    _name = "log_prob_check"
 
     def __init__(self, on_mismatch: Literal["raise", "warn"] = "raise") -> None:
         if on_mismatch not in ("raise", "warn"):

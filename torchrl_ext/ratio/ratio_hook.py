@@ -44,4 +44,4 @@ def _go_last(trainer: Trainer, batch: TensorDictBase | None) -> None:
 
 
 def _rank(op: Op) -> int:
-    return op.owner._family if isinstance(op.owner, RatioHook) else 0  # noqa: SLF001
+    return op.owner._priority if isinstance(op.owner, RatioHook) else 0  # noqa: SLF001

@@ -19,6 +19,7 @@ from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook, Previewer, check_no_accumulation
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.ratio.ratio_hook import RatioHook
 from torchrl_ext.ratio.scoring import scorer_of_trainer
 
@@ -44,7 +45,8 @@ class TargetKLHook(RatioHook):
     """
 
     # After the ratio check: a wrong ratio should be reported, and not just stop the updates.
-    _family, _name = 4, "target_kl"
+    _priority = Priority.TARGET_KL
+    _name = "target_kl"
 
     def __init__(self, target_kl: float) -> None:
         super().__init__()

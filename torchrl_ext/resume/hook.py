@@ -14,10 +14,11 @@ from torchrl_ext.common.numbers import check_format, whole_number
 from torchrl_ext.common.taps import Taps
 from torchrl_ext.host.trainers import update_progress_bar
 from torchrl_ext.loop import checkpoints
-from torchrl_ext.loop.edits import Add, Call, Hold
+from torchrl_ext.loop.edits import Add, Call, Override
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import ResumePlan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop.replay import is_remote
 from torchrl_ext.loop.stock_hooks import waits_for_evaluations
 from torchrl_ext.loop.unsaved import FORMAT_VERSION, start_new_episodes
@@ -59,7 +60,9 @@ class ResumeHook(Hook):
     """
 
     # It comes last, so that no other hook's start can change what it has restored.
-    _family, _name, _may_join_late = 99, "resume", False
+    _priority = Priority.RESUME
+    _name = "resume"
+    _may_join_late = False
     _needs_finite_data = True
 
     def __init__(
@@ -151,13 +154,13 @@ class ResumeHook(Hook):
         _check_can_pause(facts)
         trainer, component = facts.trainer, self._component
         skip = facts.frames_per_transition
-        rotation = Hold(trainer, "checkpoint_rotation", self._rotation)
+        rotation = Override(trainer, "checkpoint_rotation", self._rotation)
         storage = None if is_remote(facts.buffer) else getattr(facts.buffer, "storage", None)
         last_frame = getattr(facts.collector, "total_frames", 0) * skip
         return ResumePlan(
             edits=[
                 rotation,
-                Hold(trainer, "save_trainer_interval", self._every * skip - 1),
+                Override(trainer, "save_trainer_interval", self._every * skip - 1),
                 Add("post_steps", partial(self._before_a_save, rotation, storage, last_frame)),
                 Call(partial(self._go_on, facts)),
             ],
@@ -168,7 +171,7 @@ class ResumeHook(Hook):
             obstacle=component.obstacle if component else episodes.obstacle(facts, self._replay),
         )
 
-    def _before_a_save(self, rotation: Hold, storage: object, last_frame: float) -> None:
+    def _before_a_save(self, rotation: Override, storage: object, last_frame: float) -> None:
         # TorchRL cannot save a buffer that has had no rows yet. Nothing has been learnt by then.
         rotation.set(self._rotation if getattr(storage, "initialized", True) else None)
         # The trainer saves at its own end and at a stop, but not when its collector runs out.

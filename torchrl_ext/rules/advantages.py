@@ -7,7 +7,7 @@ from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.objectives.value import TD0Estimator
 from torchrl.trainers import RewardNormalizer
 
-from torchrl_ext.loop.estimators import Source, loss_key
+from torchrl_ext.loop.estimators import EstimatorSource, loss_key
 from torchrl_ext.loop.plans import Estimation
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.policy_faults import modules_of_kind
@@ -19,12 +19,12 @@ def unhooked(loop: Forecast) -> list[Estimation]:
     return [item for item in loop.estimations if not item.hooked and item.reaches_loss]
 
 
-def _refreshing(loop: Forecast) -> list[Source]:
+def _refreshing(loop: Forecast) -> list[EstimatorSource]:
     """The estimators that a hook runs more than once for each rollout."""
     return [item.source for item in loop.estimations if item.hooked and item.per != "rollout"]
 
 
-def _is_leftover(loop: Forecast, source: Source) -> bool:
+def _is_leftover(loop: Forecast, source: EstimatorSource) -> bool:
     """Whether the loss finds an advantage from the policy or the environment, and uses that."""
     written = getattr(loop.facts.policy, "out_keys", [])
     observed = getattr(loop.env, "observation_keys", [])
@@ -38,7 +38,7 @@ def leftover(loop: Forecast) -> Iterator[Cause]:
             yield Cause(f"the rollout already holds {item.source.keys.advantage!r}", EPOCH_HOOK)
 
 
-def _on_shuffled_rows(loop: Forecast) -> Iterator[Source]:
+def _on_shuffled_rows(loop: Forecast) -> Iterator[EstimatorSource]:
     """The estimators that sum over time, and are given minibatches of single steps."""
     for item in unhooked(loop):
         sums_steps = item.per == "minibatch" and not isinstance(item.source.estimator, TD0Estimator)
@@ -46,12 +46,12 @@ def _on_shuffled_rows(loop: Forecast) -> Iterator[Source]:
             yield item.source
 
 
-def _writers(loop: Forecast, source: Source) -> str:
+def _writers(loop: Forecast, source: EstimatorSource) -> str:
     """The user's ops that may write the advantage, so that the loss never runs its estimator."""
     return " or ".join(loop.unknown("batch_process", "pre_epoch")) if source.from_loss else ""
 
 
-def _shuffled_cause(loop: Forecast, source: Source, unless: str = "") -> Cause:
+def _shuffled_cause(loop: Forecast, source: EstimatorSource, unless: str = "") -> Cause:
     evidence = f"{type(source.estimator).__name__} runs on minibatches of single steps{unless}"
     if loop.value is None or not source.from_loss:
         return Cause(evidence, EPOCH_HOOK)

@@ -10,6 +10,7 @@ from torchrl_ext.loop.checkpoints import check_settings
 from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.plans import Interval, Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.throttle.plan import plan_pacing
 from torchrl_ext.throttle.tally import Tally
@@ -20,7 +21,8 @@ from torchrl_ext.throttle.timeline import Timeline
 class PacingHook(RuleHook):
     """Each hook saves the counts, so either can be added to a checkpoint of the other."""
 
-    _family, _may_join_late = 0, False
+    _priority = Priority.THROTTLE
+    _may_join_late = False
     _is_saved = _needs_finite_data = True
     subject = "off-policy"
 

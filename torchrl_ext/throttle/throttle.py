@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensordict import TensorDictBase
 
 from torchrl_ext.common.findings import warn
-from torchrl_ext.loop.edits import Add, Call, Edit, Hold, in_place_of
+from torchrl_ext.loop.edits import Add, Call, Edit, Override, in_place_of
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.replay import is_remote, transitions_in_a_row
 from torchrl_ext.throttle.budget import TimeBudget
@@ -34,8 +34,8 @@ class Throttle:
         self._facts, self._timeline, self.store, self.budget = facts, timeline, store, rate.budget
         self._rows_unchecked, self._due = rate.counts_samples, 0
         self._is_starved = False
-        self._steps = Hold(facts.trainer, "optim_steps_per_batch")
-        self._epochs = Hold(facts.trainer, "num_epochs")
+        self._steps = Override(facts.trainer, "optim_steps_per_batch")
+        self._epochs = Override(facts.trainer, "num_epochs")
         background = background_of(facts)
         self._dispatcher = None if background is None else background.dispatcher
 

@@ -10,10 +10,11 @@ from torchrl.trainers import Trainer
 from torchrl_ext.common.findings import warn
 from torchrl_ext.host.fingerprints import can_bypass
 from torchrl_ext.host.trainers import ops_at, take_unannealed_frames
-from torchrl_ext.loop.edits import Add, Call, Edit, Hold
+from torchrl_ext.loop.edits import Add, Call, Edit, Override
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook, check_local
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop.replay import is_remote
 from torchrl_ext.update.direct import DirectAccess
 from torchrl_ext.update.optimizer import Fusion
@@ -36,7 +37,8 @@ class FastUpdateHook(Hook):
         >>> trainer.train()
     """
 
-    _family, _name = 2, "fast_update"
+    _priority = Priority.FAST_UPDATE
+    _name = "fast_update"
     _fast: FastStepper | None = None
     _fusion: Fusion | None = None
     _stepper: object = None
@@ -50,7 +52,7 @@ class FastUpdateHook(Hook):
         take_over = partial(self._take_over, not facts.in_background or facts.env is None)
         edits: list[Edit] = [Add("pre_optim_steps", take_over), Call(end=self._end)]
         if facts.replay is not None and not facts.in_background and not is_remote(facts.buffer):
-            edits.append(Hold(facts.replay, "shortcut", DirectAccess()))
+            edits.append(Override(facts.replay, "shortcut", DirectAccess()))
         if facts.anneals_epsilon:
             edits.append(Add("post_steps", partial(_skip_annealing, facts.trainer), first=True))
         return UpdatePlan(edits=edits, why_eager=lambda: why_eager(facts, self._fast))

@@ -18,8 +18,8 @@ from torchrl.objectives.value import ValueEstimatorBase
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.host.modules import counted_targets, undecorated
 from torchrl_ext.loop.estimators import (
+    EstimatorSource,
     InLossEstimator,
-    Source,
     estimator_of_loss,
     keys_of,
     loss_key,
@@ -76,7 +76,7 @@ def update_normalizer(loss: LossModule, batch: TensorDictBase, key: NestedKey) -
         norm.update(counted_targets(loss, batch, key))
 
 
-def choose_sources(facts: Facts, estimators: list[object]) -> list[Source]:
+def choose_sources(facts: Facts, estimators: list[object]) -> list[EstimatorSource]:
     """Return a source for each hook's ``estimator`` argument, of which one may be None."""
     loss = facts.loss
     wanted = loss_key(loss, "advantage")
@@ -107,8 +107,8 @@ def choose_sources(facts: Facts, estimators: list[object]) -> list[Source]:
     return sources
 
 
-def _given(estimator: ValueEstimatorBase, loss: LossModule) -> Source:
-    source = Source(estimator, keys_of(estimator, loss))
+def _given(estimator: ValueEstimatorBase, loss: LossModule) -> EstimatorSource:
+    source = EstimatorSource(estimator, keys_of(estimator, loss))
     if source.writes(loss_key(loss, "advantage")):
         source.current = partial(_check_not_replaced, loss, estimator_of_loss(loss), estimator)
     return source
@@ -124,7 +124,7 @@ def _check_not_replaced(loss: LossModule, before: object, given: object) -> None
         )
 
 
-def follow_replacement(source: Source) -> None:
+def follow_replacement(source: EstimatorSource) -> None:
     """Take up an estimator that the user has put in place of ``source``'s, as TorchRL does."""
     current = source.current()
     if current is not None and current is not source.estimator:
@@ -132,7 +132,7 @@ def follow_replacement(source: Source) -> None:
         source.estimator = current
 
 
-def _check_distinct(first: Source, second: Source) -> None:
+def _check_distinct(first: EstimatorSource, second: EstimatorSource) -> None:
     """Refuse two estimators that would overwrite each other's results."""
     shared = [key for key in (first.keys.advantage, first.keys.value_target) if second.writes(key)]
     shared += [key for key in first.aliases if second.writes(key)]
@@ -148,7 +148,9 @@ def _check_distinct(first: Source, second: Source) -> None:
         )
 
 
-def _take_over(source: Source, stock: list[Source], wanted: NestedKey | None) -> list[Source]:
+def _take_over(
+    source: EstimatorSource, stock: list[EstimatorSource], wanted: NestedKey | None
+) -> list[EstimatorSource]:
     """Move to ``source`` the ops that do its job, and return the others."""
     others = []
     for other in stock:
@@ -162,7 +164,7 @@ def _take_over(source: Source, stock: list[Source], wanted: NestedKey | None) ->
     return others
 
 
-def _adopt(facts: Facts, stock: list[Source]) -> Source:
+def _adopt(facts: Facts, stock: list[EstimatorSource]) -> EstimatorSource:
     loss = facts.loss
     wanted = loss_key(loss, "advantage") or "advantage"
     candidates = [source for source in stock if source.writes(wanted)] or stock
@@ -177,7 +179,7 @@ def _adopt(facts: Facts, stock: list[Source]) -> Source:
     return loss_source(facts)
 
 
-def _follow_loss(source: Source, loss: LossModule) -> None:
+def _follow_loss(source: EstimatorSource, loss: LossModule) -> None:
     """Keep up with keys that were renamed on the loss alone: ``PPOTrainer`` does not."""
     critic = source.critic
     if getattr(loss, "critic_network", None) is not critic or critic is None:

@@ -14,13 +14,13 @@ from torchrl.modules import set_recurrent_mode
 
 from torchrl_ext.common.networks import evaluating, state_keys
 from torchrl_ext.loop.edits import Add, Edit
-from torchrl_ext.loop.estimators import Source
+from torchrl_ext.loop.estimators import EstimatorSource
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.value.critic import check_marks_starts
 from torchrl_ext.value.signals import find_time_dim, fit, read_ends
 
 
-def critic_states(facts: Facts, sources: list[Source]) -> list[Edit]:
+def critic_states(facts: Facts, sources: list[EstimatorSource]) -> list[Edit]:
     """Return an op for each critic whose states the collector's policy does not write."""
     acting = facts.policy or getattr(facts.loss, "actor_network", None)
     collected = state_keys(acting)
@@ -34,7 +34,7 @@ def critic_states(facts: Facts, sources: list[Source]) -> list[Edit]:
 
 @torch.no_grad()
 def with_states(
-    source: Source, keys: dict[NestedKey, NestedKey], rollout: TensorDictBase
+    source: EstimatorSource, keys: dict[NestedKey, NestedKey], rollout: TensorDictBase
 ) -> TensorDictBase:
     """Step the critic through ``rollout``, and store with each step the state before it.
 

@@ -14,7 +14,7 @@ from torchrl.objectives.value.advantages import TD0Estimator, TD1Estimator, TDLa
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.networks import evaluating, is_recurrent
 from torchrl_ext.common.rollouts import next_key
-from torchrl_ext.host.modules import ScoredActor, twin
+from torchrl_ext.host.modules import ScoredActor, shallow_copy
 from torchrl_ext.loop.estimators import fails_under_vmap, normalizes
 from torchrl_ext.value.critic import critic_values
 from torchrl_ext.value.diagnostics import check_estimate, check_next_observations
@@ -96,7 +96,9 @@ def estimate(
     if stock:
         cls = FastGAE if type(estimator) in _AS_FAST_GAE else None
         # Normalisation is done below: it must leave out padding, and the logs need what it got.
-        view = twin(estimator, cls, differentiable=False, average_gae=False, average_adv=False)
+        view = shallow_copy(
+            estimator, cls, differentiable=False, average_gae=False, average_adv=False
+        )
         if keys.value != view.tensor_keys.value:
             view.set_keys(value=keys.value)
         if cls is FastGAE:
@@ -244,4 +246,4 @@ def _scoring_stored_actions(vtrace: VTrace, data: TensorDictBase, valid: Tensor 
         log_prob = dist.log_prob(data.get(action_keys[0]))
     if valid is not None:
         log_prob = log_prob.reshape(valid.shape).masked_fill(~valid, 0)
-    return twin(vtrace, actor_network=ScoredActor(log_prob))
+    return shallow_copy(vtrace, actor_network=ScoredActor(log_prob))

@@ -13,6 +13,7 @@ from torchrl_ext.loop.estimators import keys_of
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import EstimatingHook
 from torchrl_ext.loop.plans import Plan
+from torchrl_ext.loop.priority import Priority
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.value.estimate import check_estimator
 from torchrl_ext.value.plan import Timing, check_sees_rollouts, plan_values
@@ -23,7 +24,8 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 class ValueHook(RuleHook, EstimatingHook):
     """What the value hooks share."""
 
-    _family, _may_join_late = 1, False
+    _priority = Priority.VALUE
+    _may_join_late = False
     _is_saved = _needs_finite_data = True
     subject = "on-policy"
 

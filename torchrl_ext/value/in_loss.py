@@ -8,9 +8,9 @@ from torchrl.objectives import LossModule
 
 from torchrl_ext.common.origins import is_library_code
 from torchrl_ext.common.rollouts import key_name
-from torchrl_ext.host.modules import give_estimator, twin
+from torchrl_ext.host.modules import give_estimator, shallow_copy
 from torchrl_ext.loop.edits import Call, Edit
-from torchrl_ext.loop.estimators import ON_POLICY_LOSSES, Per, Source, loss_key
+from torchrl_ext.loop.estimators import ON_POLICY_LOSSES, EstimatorSource, Per, loss_key
 from torchrl_ext.value.choose_estimator import LossEstimator, follow_replacement, update_normalizer
 from torchrl_ext.value.diagnostics import real_entries, statistics
 from torchrl_ext.value.estimate import estimate, first_values
@@ -27,7 +27,7 @@ class InLossStage:
     per: Per = "minibatch"
     takes_normalization = False
 
-    def __init__(self, source: Source, loss: LossModule, check: MinibatchCheck) -> None:
+    def __init__(self, source: EstimatorSource, loss: LossModule, check: MinibatchCheck) -> None:
         self.source, self._loss, self._check = source, loss, check
         self._serves_loss = source.writes(loss_key(loss, "advantage"))
         self._inside = self._serves_loss and _calls_its_estimator(loss)
@@ -88,7 +88,7 @@ class InLossStage:
         source, keys = self.source, self.source.keys
         estimator = source.estimator
         if batch.batch_dims == 1 and source.time_dim is not None:
-            estimator = twin(estimator, time_dim=None)
+            estimator = shallow_copy(estimator, time_dim=None)
         anchored = self._anchor is not None and keys.value in batch
         data = batch.exclude(keys.value) if anchored else batch
         outputs, raw, valid = estimate(estimator, keys, data, source.target_params, "minibatch")

@@ -13,14 +13,14 @@ from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.rollouts import DONE, flat_rows, next_key
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.edits import Add, Call, Edit, in_place_of
-from torchrl_ext.loop.estimators import Source
+from torchrl_ext.loop.estimators import EstimatorSource
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.sampling.sampler import TrajectorySampler
 from torchrl_ext.value.signals import with_ids
 from torchrl_ext.value.store import WholePasses
 
 
-def in_loss_sampler(hooks: list[tuple[Source, int | None]]) -> TrajectorySampler:
+def in_loss_sampler(hooks: list[tuple[EstimatorSource, int | None]]) -> TrajectorySampler:
     """Build the one sampler that serves a trainer's in-loss hooks, given their slice lengths."""
     sources, slice_lens = zip(*hooks, strict=True)
     if len(set(slice_lens)) > 1:

@@ -15,7 +15,7 @@ from torchrl_ext.common.devices import moved
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.loop.edits import Add, Edit, Remove
-from torchrl_ext.loop.estimators import Per, Source, loss_key
+from torchrl_ext.loop.estimators import EstimatorSource, Per, loss_key
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import check_local, check_not_on_tokens, tell_collector
 from torchrl_ext.loop.plans import Estimation, ValuePlan
@@ -130,7 +130,10 @@ def _copy(batch: TensorDictBase) -> TensorDictBase:
 
 
 def _check_expected_rollout(
-    facts: Facts, store: RolloutStore | None, drawer: PieceDrawer | None, sources: list[Source]
+    facts: Facts,
+    store: RolloutStore | None,
+    drawer: PieceDrawer | None,
+    sources: list[EstimatorSource],
 ) -> None:
     """Check the pass before collecting, unless something may yet change the number of rows."""
     if drawer is not None and facts.requested_rows:

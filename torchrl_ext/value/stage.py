@@ -8,8 +8,8 @@ from torchrl.objectives import LossModule
 
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.rollouts import flat_rows, key_name, next_key, real_rows
-from torchrl_ext.loop.edits import Add, Edit, Hold
-from torchrl_ext.loop.estimators import Per, Source, loss_key
+from torchrl_ext.loop.edits import Add, Edit, Override
+from torchrl_ext.loop.estimators import EstimatorSource, Per, loss_key
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.rules.normalization import DROP_PADDING, NO_ROW_OVER, counted_padding, single_row
 from torchrl_ext.rules.rule import Cause
@@ -25,13 +25,13 @@ class AdvantageStage:
     """Writes one estimator's results to the rollout before each epoch, new or as they were."""
 
     def __init__(
-        self, source: Source, loss: LossModule, per: Per, normalize_once: bool, flat: bool
+        self, source: EstimatorSource, loss: LossModule, per: Per, normalize_once: bool, flat: bool
     ) -> None:
         self.source, self.per = source, per
         self._loss = loss
         self._advantage_key = loss_key(loss, "advantage")
         self._normalize_once = normalize_once and source.writes(self._advantage_key)
-        self._flat, self.held = flat, Hold(loss, "normalize_advantage")
+        self._flat, self.held = flat, Override(loss, "normalize_advantage")
         self._first: Estimate | None = None
         self._added: list[NestedKey] = []
         self._epoch = 0
@@ -125,7 +125,7 @@ class MinibatchCheck:
     def __init__(self, facts: Facts, written: list[NestedKey], any_size: bool) -> None:
         self._facts, self._loss = facts, facts.loss
         self._written, self._any_size = written, any_size
-        self.held = Hold(facts.loss, "normalize_advantage")
+        self.held = Override(facts.loss, "normalize_advantage")
 
     def __call__(self, batch: TensorDictBase) -> None:
         key = loss_key(self._loss, "advantage")

@@ -13,7 +13,7 @@ from torchrl.trainers import Trainer
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.rollouts import DONE, flat_rows
 from torchrl_ext.host.buffers import pass_is_over, restart_pass, swap_sampler
-from torchrl_ext.loop.edits import Add, Call, Edit, Hold, Remove, in_place_of
+from torchrl_ext.loop.edits import Add, Call, Edit, Override, Remove, in_place_of
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.replay import Replay, check_keeps_rows, check_kept
 from torchrl_ext.rules.late_edits import ops_after_storing, watch_late_ops
@@ -32,7 +32,7 @@ class WholePasses:
     """Holds the trainer's ``optim_steps_per_batch`` to one pass over the rollout."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._steps = Hold(trainer, "optim_steps_per_batch")
+        self._steps = Override(trainer, "optim_steps_per_batch")
 
     def check(self, rows: int, size: int, capped: bool) -> int:
         """Return the full minibatches' worth of steps in a pass, if the trainer's agree."""

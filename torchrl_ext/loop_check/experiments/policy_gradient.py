@@ -1,4 +1,4 @@
-"""Hold the actor's gradient against what its own distribution says that it should be."""
+"""Override the actor's gradient against what its own distribution says that it should be."""
 
 from dataclasses import replace
 

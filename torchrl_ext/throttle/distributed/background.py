@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torchrl_ext.common.findings import Refusal
-from torchrl_ext.loop.facts import Facts, StandIn
+from torchrl_ext.loop.facts import BackgroundProxy, Facts
 from torchrl_ext.loop.plans import Schedule
 from torchrl_ext.loop.replay import transitions_in_a_row
 from torchrl_ext.throttle.distributed.dispatcher import Dispatcher
@@ -12,7 +12,7 @@ from torchrl_ext.throttle.distributed.workers import workers_of
 from torchrl_ext.throttle.timeline import Timeline
 
 
-class Background(StandIn):
+class Background(BackgroundProxy):
     """Stands in for the collector of an asynchronous trainer, and passes all else on to it.
 
     TorchRL's asynchronous loop starts collecting before any hook can run, never sleeps, ends with

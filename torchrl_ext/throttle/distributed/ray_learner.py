@@ -5,7 +5,7 @@ from functools import partial
 
 from torchrl_ext.host.processes import publish_weights, step_learner
 from torchrl_ext.host.trainers import log_values
-from torchrl_ext.loop.edits import Add, Call, Edit, Hold
+from torchrl_ext.loop.edits import Add, Call, Edit, Override
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.throttle.distributed.ray_actors import shape_writes
 from torchrl_ext.throttle.tally import Tally
@@ -21,7 +21,7 @@ class RemoteLearner:
         self._facts, self._tally = facts, tally
 
     def edits(self) -> list[Edit]:
-        held = Hold(self._facts.collector, "init_random_frames", math.inf)
+        held = Override(self._facts.collector, "init_random_frames", math.inf)
         shaping = [] if self._tally.throttle else [Call(partial(shape_writes, self._facts, None))]
         return [*shaping, held, Add("post_steps", self._update, first=True)]
 

@@ -1,0 +1,1 @@
+"""Workarounds for faults of TorchRL itself, one a file. ``explain`` lists those in force."""
