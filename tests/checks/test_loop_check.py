@@ -5,7 +5,6 @@ import random
 import re
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,38 +16,20 @@ from torchrl.trainers import Trainer
 
 import torchrl_ext as ext
 from tests import tiny, watch
-from tests.checks.faults import REPORTED, parts, planted
+from tests.checks.faults import NOT_NAMED, REPORTED, parts, planted
 from tests.checks.faults.planted import PLANTED
 from tests.checks.sound import SOUND
 from tests.off_policy import add
 from tests.stock_trainers import offline_to_online
 from torchrl_ext.common.observers import OBSERVERS
 from torchrl_ext.host.trainers import STAGES, ops_at
-from torchrl_ext.loop_check import verdicts
+from torchrl_ext.loop_check import stages
 from torchrl_ext.loop_check.report import FAULTS
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.rules.table import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# The manual gives their number.
-NOT_NAMED = {
-    *("restore_discards_new_learning_rate", "target_gate_inside_update_gate"),
-    *("one_surrogate_is_normalised", "dual_clip_on_positive_advantages"),
-    *("padding_dilutes_the_mean", "actor_delayed_by_a_zero_loss"),
-    *("delayed_value_taken_for_double_dqn", "epsilon_is_spent_in_the_warm_up"),
-    *("noise_never_reaches_the_collector", "first_arrival_ends_the_episode"),
-    *("filler_rows_enter_the_normalisation", "normalised_pixels_cast_back_to_bytes"),
-    *("skipped_frames_lose_their_rewards", "reward_is_the_total_so_far"),
-    *("reward_precedes_the_move", "normaliser_divides_only_the_mean"),
-    *("noise_is_drawn_from_the_unit_interval", "conservative_penalty_ignores_the_action"),
-    *("projection_drops_exact_hits", "actor_follows_one_critic"),
-    *("mean_is_squashed_twice", "jacobian_squashes_the_action_again"),
-    *("epoch_ends_after_one_minibatch", "importance_weights_are_inverted"),
-    *("minibatches_are_not_shuffled", "returns_use_blank_advantages"),
-    *("last_next_state_serves_every_row", "hard_copy_on_top_of_polyak"),
-    "adapter_reads_cleared_rewards",
-}
 FORESEEN = {
     *("optimizer_has_the_actor_alone", "soft_update_at_a_hard_interval", "nothing_steps_epsilon"),
     *("normal_is_not_independent", "gru_on_single_steps", "exploration_has_no_mask"),
@@ -318,7 +299,7 @@ def test_the_report_is_short_and_claims_nothing_of_a_stage_whose_rule_is_broken(
     trainer.optim_steps_per_batch = 1
     said = str(checked(trainer))
     assert re.search("see explain .*partial epochs", said) and "held        minibatches" not in said
-    assert {name for stage in verdicts.STAGES for name in stage.other_rules} <= NAMES
+    assert {name for stage in stages.STAGES for name in stage.other_rules} <= NAMES
 
 
 def test_bad_arguments_are_refused():
@@ -344,11 +325,3 @@ def test_a_loss_that_cannot_be_copied_does_not_end_the_run():
     hook = ext.LoopCheckHook("raise")
     add(trainer, hook).train()
     assert "cannot pickle 'generator'" in " ".join(str(hook).split())
-
-
-def test_the_manual_lists_every_check_and_the_share_that_is_named():
-    page = (Path(__file__).parents[2] / "docs/loop-check.md").read_text("utf-8")
-    for stage in verdicts.STAGES:
-        [row] = re.findall(rf"^\| {stage.name} \|.*", page, re.M)
-        assert re.findall("`(.+?)`", row) == sorted(stage.faults)
-    assert f"{len(REPORTED) - len(NOT_NAMED)} of {len(REPORTED)}" in page

@@ -18,7 +18,7 @@ from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.recording import Recording
 from torchrl_ext.loop_check.rows import Key, leaves
-from torchrl_ext.loop_check.verdicts import need
+from torchrl_ext.loop_check.stages import applies_if
 from torchrl_ext.rules.objects import objects_in, shapes
 
 _SHAKE = 0.02  # enough that no weight hides another by being 0
@@ -37,7 +37,7 @@ class Probe:
     """
 
     def __init__(self, record: Record) -> None:
-        need(record.losses)
+        applies_if(record.losses)
         self._record = record
         copy = PrivateCopy([record.loss, record.policy, *record.losses.values()])
         self.loss, self.policy, *self._parts = cast("list[LossModule]", copy.value)

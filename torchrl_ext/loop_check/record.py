@@ -18,8 +18,8 @@ from torchrl.envs import EnvBase
 from torchrl_ext.common.rollouts import count_rows, flat_rows
 from torchrl_ext.loop_check.ledger import Ledger, has_gradient
 from torchrl_ext.loop_check.rows import Key, Rows, after_step, following, named
+from torchrl_ext.loop_check.stages import applies_if
 from torchrl_ext.loop_check.step_log import StepLog
-from torchrl_ext.loop_check.verdicts import need
 from torchrl_ext.rules.objects import digest, has_values, objects_in, tensors_of
 from torchrl_ext.rules.parts import Parts, Schedule, groups_of, schedules_in
 
@@ -313,7 +313,7 @@ class Record(Parts):
     @property
     def minibatch(self) -> TensorDictBase:
         """One whole minibatch, as the loss got it."""
-        need(self.samples.minibatch is not None)
+        applies_if(self.samples.minibatch is not None)
         return cast(TensorDictBase, self.samples.minibatch)
 
     @cached_property
@@ -337,7 +337,7 @@ class Record(Parts):
     def observed(self, keys: Collection[Key]) -> list[Key]:
         """Those of the inputs that have a next value among ``keys``. There must be some."""
         found = [key for key in self.inputs(keys) if ("next", *key) in keys]
-        need(found)
+        applies_if(found)
         return found
 
     def observations(self, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -390,12 +390,12 @@ class Record(Parts):
 
 
 def _all_collected(record: Record) -> Rows:
-    need(record.samples.rollouts)
+    applies_if(record.samples.rollouts)
     return Rows.joined(record.samples.rollouts)
 
 
 def _all_drawn(record: Record) -> Rows:
-    need(record.samples.minibatches)
+    applies_if(record.samples.minibatches)
     return Rows.joined([minibatch.rows for minibatch in record.samples.minibatches])
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from torchrl_ext.host.operators import DispatchMode, Operator
-from torchrl_ext.loop_check.verdicts import need
+from torchrl_ext.loop_check.stages import applies_if
 from torchrl_ext.rules.objects import shapes, storage_address
 
 _LARGEST = 2**16  # numbers in a result that is kept
@@ -77,7 +77,7 @@ class Recording(DispatchMode):
 
     def changes(self, other: "Recording", size: int) -> dict[int, Tensor]:
         """By their place, how the results with ``size`` rows differ, as ``[size, features]``."""
-        need(len(self.results) == len(other.results))  # else the loss has taken another path
+        applies_if(len(self.results) == len(other.results))  # else the loss has taken another path
         changes = {}
         for place, (old, new) in enumerate(zip(self.results, other.results, strict=True)):
             shape = old.value.shape

@@ -23,9 +23,9 @@ from torchrl_ext.loop_check.experiments import (  # noqa: F401  Each module adds
     variety,
 )
 from torchrl_ext.loop_check.record import Record
-from torchrl_ext.loop_check.verdicts import STAGES, Experiment, NotApplicable, NotYet, Stage
+from torchrl_ext.loop_check.stages import STAGES, Experiment, LoopStage, NotApplicable, NotYet
 
-FAULTS = [name for stage in STAGES for name in stage.faults]
+FAULTS = [name for stage in STAGES for name in stage.fault_names]
 """The names that a finding of the loop check can have."""
 _WIDTH, _INDENT = 100, 14
 
@@ -98,7 +98,7 @@ class Report:
         lines += [_wrap("failed", str(finding)) for finding in self.findings.values()]
         broken = {finding.cause for finding in self._broken}
         for stage in STAGES:
-            if broken.union(self.findings).isdisjoint([*stage.faults, *stage.other_rules]):
+            if broken.union(self.findings).isdisjoint([*stage.fault_names, *stage.other_rules]):
                 lines += self._what_held(stage)
         by_reason: dict[str, list[str]] = {}
         for experiment, why in self._undecided.items():
@@ -111,7 +111,7 @@ class Report:
         ]
         return "\n".join(lines)
 
-    def _what_held(self, stage: Stage) -> list[str]:
+    def _what_held(self, stage: LoopStage) -> list[str]:
         claims = [experiment.holds for experiment in stage.experiments if experiment in self._held]
         return ["  held".ljust(_INDENT) + f"{stage.name}: {'; '.join(claims)}"] if claims else []
 

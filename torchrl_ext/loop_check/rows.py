@@ -164,5 +164,5 @@ def following(keys: Iterable[Key]) -> list[Key]:
     return [("next", *key) for key in keys]
 
 
-def share(marked: Tensor, of: str) -> str:
+def count_of(marked: Tensor, of: str) -> str:
     return f"{int(marked.sum()):,} of {marked.numel():,} {of}"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrl_ext.loop_check.probe import Probe
 from torchrl_ext.loop_check.record import UPDATES, Record, lasting, note
 from torchrl_ext.loop_check.rows import following, leaves
-from torchrl_ext.loop_check.verdicts import need
+from torchrl_ext.loop_check.stages import applies_if
 from torchrl_ext.rules.objects import has_values, shapes, tensors_of
 from torchrl_ext.rules.parts import Pair, pair_up
 
@@ -33,7 +33,7 @@ def _frames(record: Record, minibatch: TensorDictBase) -> dict[Tensor, Tensor]:
 
 def history(record: Record, tensors: list[Tensor]) -> Tensor:
     """Return a few numbers of ``tensors`` at each of the first updates: ``[updates, numbers]``."""
-    need(record.notes(_frames))
+    applies_if(record.notes(_frames))
     rows = [torch.cat([frame[tensor] for tensor in tensors]) for frame in record.notes(_frames)]
     return torch.stack(rows).double()
 

@@ -14,8 +14,8 @@ from torchrl_ext.loop_check.acting import act, few, near
 from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.record import ROLLOUTS, Record, note
 from torchrl_ext.loop_check.rows import leaves, named
+from torchrl_ext.loop_check.stages import ACTING, Findings, applies_if, wait_until
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.loop_check.verdicts import ACTING, Findings, need, wait_until
 from torchrl_ext.ratio.log_probs import LogProbReport
 from torchrl_ext.ratio.ratio_watch import RatioWatch
 from torchrl_ext.rules.objects import digest, digests, objects_in, shapes
@@ -23,6 +23,7 @@ from torchrl_ext.rules.policy_faults import batch_statistics
 
 STALE = ACTING.fault(
     "collector has stale weights",
+    meaning="The collector acts with the first weights, or with the target network's.",
     so="what is learnt never reaches the policy that collects.",
     fix="Give the collector the same actor as the loss, or send it the weights after every "
     "rollout: collector.update_policy_weights_(), or on a trainer UpdateWeights(collector, 1, "
@@ -30,11 +31,14 @@ STALE = ACTING.fault(
 )
 TRAINING_MODE = ACTING.fault(
     "acting in training mode",
+    meaning="The policy collects with BatchNorm layers in train mode.",
     so="an action depends on the other environments, and acting shifts the running statistics.",
     fix="Use LayerNorm, or keep the policy in eval() mode while it collects.",
 )
 RATIO = ACTING.fault(
     "ratio does not start at 1",
+    meaning="Before a rollout's first update, the actor does not give the stored "
+    "log-probabilities.",
     so="the policy gradient is wrong.",
     fix="See the causes that LogProbCheckHook knows.",
 )
@@ -49,7 +53,7 @@ def _learner(record: Record) -> nn.Module:
     networks += [getattr(record.loss, "local_value_network", None)]
     networks += [getattr(record.collector, "policy", None)]
     modules = [network for network in networks if isinstance(network, nn.Module)]
-    need(modules)
+    applies_if(modules)
     return modules[0]
 
 
@@ -65,7 +69,7 @@ def _gives_stored_outputs(network: nn.Module, rows: TensorDictBase) -> bool:
 @note("rollout", 8)
 def _acted_as_at_first(record: Record, rollout: TensorDictBase) -> bool | None:
     """Whether workers acted as the learner's first weights would, where today's would not."""
-    need(record.policy is None)
+    applies_if(record.policy is None)
     first = record.once(_first_learner)
     if not record.updates or record.is_warming_up:
         return None
@@ -78,11 +82,11 @@ def _acted_as_at_first(record: Record, rollout: TensorDictBase) -> bool | None:
 def workers_follow(record: Record) -> Findings:
     """The outputs that workers store are no longer those of the learner's first weights."""
     stale, intent = record.notes(_acted_as_at_first), record.intent
-    need(len(stale) > intent.sync_interval and not (intent.lags or record.is_offline))
+    applies_if(len(stale) > intent.sync_interval and not (intent.lags or record.is_offline))
     if all(stale):
         # Off-policy, the user's code may send them seldom, after the watching has stopped.
         is_due = record.has_ended or record.key("advantage") in record.drawn
-        need(is_due or not intent.may_change_later([record.collector]))
+        applies_if(is_due or not intent.may_change_later([record.collector]))
         yield STALE(
             f"in {len(stale)} rollouts after an update, workers acted with the first weights"
         )
@@ -92,7 +96,7 @@ def workers_follow(record: Record) -> Findings:
 def policy_follows(record: Record) -> Findings:
     """A policy in this process is the trained network, or a copy that follows it."""
     policy, intent = record.policy, record.intent
-    need(policy is not None and record.updates and not record.is_offline)
+    applies_if(policy is not None and record.updates and not record.is_offline)
     assert policy is not None
     targets = {pair.target.data_ptr() for pair in record.once(target_pairs) if pair.lags}
     if names := [name for name, param in policy.named_parameters() if param.data_ptr() in targets]:
@@ -149,8 +153,8 @@ def _show_rollout(record: Record, rollout: TensorDictBase) -> None:
 @note("first minibatch", ROLLOUTS)
 def _ratios(record: Record, minibatch: TensorDictBase) -> LogProbReport:
     has_advantages = record.estimator is not None or record.key("advantage") in minibatch
-    need(record.rollouts and _may_have_a_ratio(record))
-    need(has_advantages or is_known(record.loss))
+    applies_if(record.rollouts and _may_have_a_ratio(record))
+    applies_if(has_advantages or is_known(record.loss))
     return record.once(_ratio_watch).check(minibatch)
 
 
@@ -159,9 +163,9 @@ def same_outputs(record: Record) -> Findings:
     """Before a rollout's first update, the actor gives each action its stored log-probability."""
     for count in filter(None, record.notes(_batch_norms)[-1:]):
         yield TRAINING_MODE(f"{count} BatchNorm layers were in train mode during collection")
-    need(record.notes(_ratios))
+    applies_if(record.notes(_ratios))
     for report in record.notes(_ratios):
-        need(report.cause != "missing log-probability" or isinstance(record.loss, PPOLoss))
+        applies_if(report.cause != "missing log-probability" or isinstance(record.loss, PPOLoss))
         if not (report.ok or record.once(_ratio_watch).expects(report)):
             finding = RATIO(
                 f"in {100 * report.share:.3g}% of rows the stored log-probability is not the "

@@ -19,41 +19,48 @@ from torchrl_ext.loop_check.acting import acting, few, near
 from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.probe import Probe
 from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.rows import Key, Rows, after_step, before_step, leaves, named, share
+from torchrl_ext.loop_check.rows import Key, Rows, after_step, before_step, count_of, leaves, named
+from torchrl_ext.loop_check.stages import ACTING, OBJECTIVE, VALUE_TARGETS, Findings, applies_if
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.loop_check.verdicts import ACTING, OBJECTIVE, VALUE_TARGETS, Findings, need
 
 OUT_OF_BOUNDS = ACTING.fault(
     "actions out of bounds",
+    meaning="Actions outside the action space reach the environment unclipped, or are stored on "
+    "another scale.",
     so="the environment is driven outside the range that it was made for.",
     fix="Use TanhNormal with the spec's low and high, give a noise module the spec, or clip in the "
     "environment with ClipTransform(in_keys_inv=['action']) or Gymnasium's ClipAction.",
 )
 TOO_NARROW = ACTING.fault(
     "actions cannot cover the space",
+    meaning="With any weights, the policy cannot reach part of the action space.",
     so="some actions are never taken, however good they are.",
     fix="Size the network's output from the action spec, and give TanhNormal or TanhModule the "
     "spec's low and high, or rescale the action in the environment.",
 )
 SQUASHED_TWICE = ACTING.fault(
     "probabilities as logits",
+    meaning="The logits or the action values are positive and sum to 1.",
     so="they are squashed a second time, and the policy can never become sure.",
     fix="Remove the Softmax from the network's end, or pass its output as probs.",
 )
 ILLEGAL = ACTING.fault(
     "masked actions taken",
+    meaning="The collector takes actions that the action mask forbids.",
     so="the environment gets illegal actions, and the learner trains on them.",
     fix="Give action_mask_key to the actor and to its EGreedyModule, or use MaskedCategorical. "
     "For warm-up, append ActionMask() to the environment.",
 )
 OTHER_SPACE = OBJECTIVE.fault(
     "loss has another action space",
+    meaning="The loss's action bounds or target entropy do not fit the environment.",
     so="the loss aims at a policy that does not fit the environment.",
     fix="Give the loss the environment's action_spec. A target entropy is about minus the number "
     "of action dimensions, or a share of log(n) for n discrete actions.",
 )
 TARGET_UNMASKED = VALUE_TARGETS.fault(
     "target ignores the action mask",
+    meaning="The value target is the same whichever next actions are legal.",
     so="the target takes the maximum over illegal actions, whose values are never trained.",
     fix="Give the loss's Q actor action_mask_key, so that it masks the next state's values too.",
 )
@@ -87,7 +94,7 @@ def policy_rows(record: Record, rollout: TensorDictBase) -> TensorDictBase | Non
 
 def _action_spec(record: Record, inner: bool) -> Composite:
     """That of one environment: the innermost, or the one that the policy sees."""
-    need(record.simulators)
+    applies_if(record.simulators)
     env = record.env
     if env is None:
         return record.collector.getattr_env("full_action_spec_unbatched")
@@ -104,7 +111,7 @@ def ranges(record: Record, inner: bool = True) -> list[Range]:
             low, high = spec.low.cpu().double().flatten(), spec.high.cpu().double().flatten()
             if (high - low).max() < _UNBOUNDED:
                 bounds.append(Range(path_of(key), low, high))
-    need(bounds)
+    applies_if(bounds)
     return bounds
 
 
@@ -130,18 +137,18 @@ def within_bounds(record: Record) -> Findings:
         outside = bounds.excludes(stored)
         if outside.any() and not bounds.excludes(record.seen[bounds.key]).any():
             yield OUT_OF_BOUNDS(
-                f"{share(outside, 'stored actions')} lie outside the policy's bounds, as far "
+                f"{count_of(outside, 'stored actions')} lie outside the policy's bounds, as far "
                 f"as {stored.abs().max():.3g}: the buffer holds actions on another scale"
             )
-    need(record.notes(policy_rows))
+    applies_if(record.notes(policy_rows))
     rows = TensorDictBase.cat(record.notes(policy_rows))
     for bounds in ranges(record):
         actions = _as_applied(record, rows, bounds.key)
         outside = bounds.excludes(actions)
         if outside.sum() >= 4 and _takes_effect(record, rows, actions, bounds):
             yield OUT_OF_BOUNDS(
-                f"{share(outside, 'actions')} lie outside the action space, from {bounds}, and the "
-                f"environment does not clip them: they reach {actions.abs().max():.3g}"
+                f"{count_of(outside, 'actions')} lie outside the action space, from {bounds}, and "
+                f"the environment does not clip them: they reach {actions.abs().max():.3g}"
             )
 
 
@@ -159,7 +166,7 @@ def _takes_effect(record: Record, rows: TensorDictBase, actions: Tensor, bounds:
 @ACTING.experiment("the policy spans the action space")
 def covers(record: Record) -> Findings:
     """With large random weights, a copy of the policy reaches the bounds and goes no further."""
-    need(record.notes(policy_rows))
+    applies_if(record.notes(policy_rows))
     rows, count = record.notes(policy_rows)[0], _number_of_actions(record)
     takes_probs = any("probs" in head.dist_keys for head in heads(record.policy))
     for key, scores in named(leaves(rows), "logits", "action_value").items():
@@ -186,7 +193,7 @@ def covers(record: Record) -> Findings:
 
 def _extremes(record: Record, rows: TensorDictBase) -> TensorDictBase:
     """The policy's choices with large random weights."""
-    need(record.policy is not None)
+    applies_if(record.policy is not None)
     assert record.policy is not None
     policy, generator, found = PrivateCopy(record.policy).value, torch.Generator(), []
     # Added noise may go further than the policy can learn to. A distribution's draws count.
@@ -197,7 +204,7 @@ def _extremes(record: Record, rows: TensorDictBase) -> TensorDictBase:
         # A scale may overflow.
         with contextlib.suppress(ValueError), acting(policy, kind) as act:
             found.append(act(rows))
-    need(len(found) >= 8)
+    applies_if(len(found) >= 8)
     return TensorDictBase.cat(found)
 
 
@@ -215,8 +222,8 @@ def loss_fits(record: Record) -> Findings:
                 f"and the space's are {bounds}"
             )
         return
-    need(getattr(getattr(loss, "log_alpha", None), "requires_grad", False))
-    need(hasattr(record.once(Probe).loss, "target_entropy"))
+    applies_if(getattr(getattr(loss, "log_alpha", None), "requires_grad", False))
+    applies_if(hasattr(record.once(Probe).loss, "target_entropy"))
     target, count = float(record.once(Probe).loss.target_entropy), _number_of_actions(record)
     if count:
         least, most = 0.0, math.log(count)
@@ -242,11 +249,11 @@ def obeys_the_mask(record: Record) -> Findings:
     """No action is taken that an action mask forbids."""
     rows = record.seen
     masks = named(before_step(rows), *_mask_names(record))
-    need(masks)
+    applies_if(masks)
     for key in masks:
         mask = rows[key] != 0
         action = rows.get((*key[:-1], "action"), rows.get(record.key("action")))
-        need(action is not None and not mask.shape[1] % action.shape[1])
+        applies_if(action is not None and not mask.shape[1] % action.shape[1])
         assert action is not None
         if action.shape == mask.shape:
             forbidden = (action.bool() & ~mask).any(-1) & mask.any(-1)
@@ -254,7 +261,7 @@ def obeys_the_mask(record: Record) -> Findings:
             mask = mask.reshape(*action.shape, -1)
             forbidden = (~mask.gather(-1, action.long()[..., None])[..., 0] & mask.any(-1)).any(-1)
         if forbidden.any():
-            yield ILLEGAL(f"{share(forbidden, 'actions')} are invalid under {key_name(key)!r}")
+            yield ILLEGAL(f"{count_of(forbidden, 'actions')} are invalid under {key_name(key)!r}")
 
 
 @VALUE_TARGETS.experiment("they obey the action mask")
@@ -262,8 +269,8 @@ def target_obeys_the_mask(record: Record) -> Findings:
     """A loss that bootstraps by itself gives another gradient for another next mask."""
     batch = record.minibatch
     masks = named(after_step(leaves(batch)), *_mask_names(record))
-    need(record.once(target_pairs) and record.key("advantage") not in batch)
-    need(not all(mask.all() for mask in masks.values()))
+    applies_if(record.once(target_pairs) and record.key("advantage") not in batch)
+    applies_if(not all(mask.all() for mask in masks.values()))
     first_only, second_only = batch.copy(), batch.copy()  # the best action cannot be both
     for key, mask in masks.items():
         actions = torch.arange(mask.shape[-1])

@@ -29,25 +29,28 @@ from torchrl_ext.loop_check.experiments.returns import (
 from torchrl_ext.loop_check.experiments.transitions import time_limit
 from torchrl_ext.loop_check.probe import Probe, derivatives, reached
 from torchrl_ext.loop_check.record import Record
-from torchrl_ext.loop_check.rows import STEPS, Rows, after_step, following, leaves, named, share
+from torchrl_ext.loop_check.rows import STEPS, Rows, after_step, count_of, following, leaves, named
+from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings, applies_if
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.loop_check.verdicts import VALUE_TARGETS, Findings, need
 from torchrl_ext.rules.policy_faults import batch_statistics
 
 TRAINED_TARGET = VALUE_TARGETS.fault(
     "gradient through the target",
+    meaning="Trained weights get a gradient from the next state's value.",
     so="the loss pulls the target towards the prediction, as well as the other way.",
     fix="Compute the target under torch.no_grad(), or detach() it, and keep the target network "
     "out of the optimizer.",
 )
 LOOKS_BACK = VALUE_TARGETS.fault(
     "target reads the current observation",
+    meaning="The value target changes with the row's own observation.",
     so="part of the next state's value is taken a step early.",
     fix="Take the next value, the next action, its entropy bonus and double DQN's argmax at "
     "('next', ...), not at the current observation.",
 )
 NOISE = VALUE_TARGETS.fault(
     "wrong noise in the target",
+    meaning="The value target has dropout in it, or one draw of noise for all rows.",
     so="the targets are noisier than they need be.",
     fix="Run the target network in eval() mode, and draw noise with randn_like(action).",
 )
@@ -66,8 +69,8 @@ class Bootstrap:
     """
 
     def __init__(self, record: Record) -> None:
-        need(not isinstance(record.loss, ON_POLICY_LOSSES))
-        need(target_key(record, leaves(record.minibatch)) is None)
+        applies_if(not isinstance(record.loss, ON_POLICY_LOSSES))
+        applies_if(target_key(record, leaves(record.minibatch)) is None)
         self.probe = probe = record.once(Probe)
         rows = self._pick_rows(record)
         size, keys = len(rows), record.observed(leaves(rows))
@@ -85,7 +88,7 @@ class Bootstrap:
     def _pick_rows(self, record: Record) -> TensorDictBase:
         """Return a minibatch of real rows of each kind, and mark their kinds."""
         examples = record.samples.examples
-        need(examples["on"])
+        applies_if(examples["on"])
         terminated, cut = examples["terminated"][:4], examples["cut"][:4]
         if not cut and time_limit(record):
             cut = [_truncated(row) for row in examples["on"][:4]]
@@ -101,7 +104,7 @@ class Bootstrap:
     def _find_target(self) -> None:
         results = self.first.results
         linear = [place for place in self.by_reward if self.reward_factor(place)]
-        need(linear)
+        applies_if(linear)
         self.moving = [place for place in linear if self.by_next[place].any()]
         # A TD error moves with the reward too, and with the observation as the prediction does.
         predictions = [
@@ -148,7 +151,7 @@ def _paying(record: Record, batch: TensorDictBase, push: Tensor) -> TensorDictBa
     """Give the rows rewards that are small enough to pass any clipping."""
     batch = batch.copy()
     rewards = named(after_step(leaves(batch)), "reward", record.key("reward")[-1])
-    need(rewards)
+    applies_if(rewards)
     for key, reward in rewards.items():
         paid = (0.25 + push).to(reward.device, torch.result_type(reward, 1.0))
         batch.set(key, paid.reshape(-1, *[1] * (reward.ndim - 1)).expand_as(reward))
@@ -176,7 +179,7 @@ def bootstraps(record: Record) -> Findings:
     """The target moves with the next observation, except at a termination."""
     found = record.once(Bootstrap)
     # Otherwise it uses the next state in a way of its own, as a distributional loss does.
-    need(found.moving or not torch.cat(list(found.by_next.values()), 1).any())
+    applies_if(found.moving or not torch.cat(list(found.by_next.values()), 1).any())
     moves = found.moves_with_next
     going, terminated, cut = (
         moves[rows & found.has_other_next] for rows in (found.going, found.terminated, found.cut)
@@ -190,7 +193,8 @@ def bootstraps(record: Record) -> Findings:
         )
     if terminated.any():
         yield PAST_TERMINATION(
-            f"the target moves with the next observation in {share(terminated, 'terminated rows')}"
+            "the target moves with the next observation in "
+            f"{count_of(terminated, 'terminated rows')}"
         )
     paid = found.by_reward[found.target].abs().amax(-1)
     if found.terminated.any() and (paid[found.terminated] < 1e-3 * paid.max()).all():
@@ -215,9 +219,9 @@ def discount(record: Record) -> Findings:
     steps = rows[STEPS][:, 0] if STEPS in rows else _spans(record, rows)
     steps = steps.masked_fill(~(found.going & found.moves_with_next), 0)
     longest = (steps == steps.max()) & (steps > 0)
-    need(longest.sum() >= 3)
+    applies_if(longest.sum() >= 3)
     factors = found.discounts(longest)
-    need(factors)
+    applies_if(factors)
     if factors[0] < 0:
         yield NOT_RETURNS("the next state's value and the reward enter it with opposite signs")
     yield from compare_discounts(record, list(map(abs, factors)), int(steps.max()))
@@ -250,7 +254,7 @@ def constant(record: Record) -> Findings:
         )
     moved = found.by_now[found.target].any(-1)
     if found.is_seen_alone and moved.any() and not any(map(batch_statistics, probe.modules)):
-        yield LOOKS_BACK(f"the target changes with it in {share(moved, 'rows')}")
+        yield LOOKS_BACK(f"the target changes with it in {count_of(moved, 'rows')}")
     by_chance = found.first.changes(probe.redrawn(found.batch), len(moved))[found.target].any(-1)
     if by_chance.any():
         yield from _why_random(record, found, by_chance)
@@ -270,5 +274,5 @@ def _why_random(record: Record, found: Bootstrap, by_chance: Tensor) -> Findings
     if drops and not action.is_floating_point():  # DroQ means it
         yield NOISE(
             "dropout in train mode changes the target from call to call in "
-            f"{share(by_chance, 'rows')}"
+            f"{count_of(by_chance, 'rows')}"
         )

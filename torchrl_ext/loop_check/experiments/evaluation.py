@@ -24,30 +24,34 @@ from torchrl_ext.loop_check.acting import near
 from torchrl_ext.loop_check.experiments.actions import policy_rows
 from torchrl_ext.loop_check.experiments.exploration import greedy_and_drawn
 from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.rows import share
-from torchrl_ext.loop_check.verdicts import EVALUATION, Findings, need
+from torchrl_ext.loop_check.rows import count_of
+from torchrl_ext.loop_check.stages import EVALUATION, Findings, applies_if
 from torchrl_ext.rules.objects import shapes
 from torchrl_ext.rules.policy_faults import active_dropout, batch_statistics
 
 BORROWED = EVALUATION.fault(
     "evaluation in the training environment",
+    meaning="Evaluation runs episodes in the collector's environment.",
     so="the episodes under way go on from another state than the policy has seen.",
     fix="Build a second environment for evaluation.",
 )
 LEAVES_A_TRACE = EVALUATION.fault(
     "evaluation changes the training",
+    meaning="Evaluation moves running statistics, or leaves layers in eval mode.",
     so="the run depends on how often it is evaluated.",
     fix="Give the evaluation a frozen copy of the normaliser, and put the policy back in train() "
     "mode afterwards.",
 )
 EXPLORES = EVALUATION.fault(
     "evaluation explores",
+    meaning="Evaluation takes random actions, or runs with dropout.",
     so="its return is not that of the trained policy.",
     fix="Evaluate the policy in eval() mode, under set_exploration_type(DETERMINISTIC). "
     "LogValidationReward takes that as exploration_type.",
 )
 OTHER_AGENT = EVALUATION.fault(
     "evaluation of another policy",
+    meaning="Evaluation runs outdated weights, or normalises observations differently.",
     so="its return is not that of the trained policy.",
     fix="Before each evaluation, give it the current weights, and a frozen copy of the training "
     "environment's normaliser.",
@@ -117,7 +121,7 @@ def _compare(record: Record, env: EnvBase, policy: nn.Module) -> Findings:
     greedy, taken = greedy_and_drawn(record, policy, rows, exploration_type())
     random = (~near(taken, greedy)).any(-1)
     if random.double().mean() > _USUAL_EPSILON:
-        yield EXPLORES(f"{share(random, 'actions')} are random, and not the greedy one")
+        yield EXPLORES(f"{count_of(random, 'actions')} are random, and not the greedy one")
     if dropouts := active_dropout(policy):
         yield EXPLORES(f"{len(dropouts)} dropout layers are in train mode")
     if norms := batch_statistics(policy):
@@ -149,4 +153,4 @@ def evaluation(record: Record) -> Findings:
             f"{modes[0]} dropout or BatchNorm layers were in train mode at the first update, and "
             "later ones find them left in eval mode"
         )
-    need(record.notes(_evaluations))
+    applies_if(record.notes(_evaluations))

@@ -15,23 +15,27 @@ from torchrl_ext.loop_check.acting import acting, few, near
 from torchrl_ext.loop_check.experiments.actions import ranges
 from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.record import Record, lasting, note
-from torchrl_ext.loop_check.rows import flat, leaves, share
-from torchrl_ext.loop_check.verdicts import ACTING, VARIETY, Findings, need, wait_until
+from torchrl_ext.loop_check.rows import count_of, flat, leaves
+from torchrl_ext.loop_check.stages import ACTING, VARIETY, Findings, applies_if, wait_until
 from torchrl_ext.rules.objects import objects_in
 
 GREEDY = ACTING.fault(
     "no exploration",
+    meaning="The collector takes greedy actions, though its policy or its schedule is random.",
     so="the learner never sees what other actions would earn.",
     fix="Leave the collector's exploration_type at RANDOM, and put the exploration module last in "
     "the collector's policy: TensorDictSequential(actor, module).",
 )
 BIASED = ACTING.fault(
     "exploration noise is biased",
+    meaning="Continuous actions lie mostly on one side of the greedy action.",
     so="the collector does not try the actions on the other side.",
     fix="Give the noise a mean of 0. The actor's output has the action space's offset already.",
 )
 NOT_ANNEALED = ACTING.fault(
     "exploration not annealed",
+    meaning="Epsilon or sigma stands still, overshoots, or decays at another pace than its "
+    "schedule says.",
     so="the policy is not as random as the schedule was meant to make it.",
     fix="Give DQNTrainer greedy_module=the module in the collector's policy, or call its "
     "step(frames) once after every rollout. For a constant rate, make its first and last values "
@@ -39,6 +43,7 @@ NOT_ANNEALED = ACTING.fault(
 )
 SHARED_NOISE = VARIETY.fault(
     "exploration noise is shared",
+    meaning="The same noise serves several steps, environments or dimensions of the action.",
     so="whole directions of the action space are never tried.",
     fix="Draw noise with the action's shape, anew at every step. Call reset_noise on NoisyLinear "
     "layers after every update, and build them with use_exploration_type=False.",
@@ -91,7 +96,7 @@ def _choices(record: Record, rollout: TensorDictBase) -> Choices | None:
 
 
 def _all_choices(record: Record) -> Choices:
-    need(record.notes(_choices) and not record.is_offline)
+    applies_if(record.notes(_choices) and not record.is_offline)
     taken, greedy, expected = zip(*record.notes(_choices), strict=True)
     return Choices(torch.cat(taken), torch.cat(greedy), sum(expected))
 
@@ -100,7 +105,7 @@ def _all_choices(record: Record) -> Choices:
 def explores(record: Record) -> Findings:
     """The stored actions differ from the greedy ones about as a copy's own draws do."""
     taken, greedy, expected = _all_choices(record)
-    need(expected >= 16)
+    applies_if(expected >= 16)
     others = (~near(taken, greedy)).any(-1)
     if others.sum() <= expected / 10:
         yield GREEDY(
@@ -113,7 +118,7 @@ def explores(record: Record) -> Findings:
 def centred(record: Record) -> Findings:
     """A continuous action lies above the greedy one about as often as below."""
     (taken, greedy, _), (_, low, high) = _all_choices(record), ranges(record, inner=False)[0]
-    need(taken.shape[1] == len(low))
+    applies_if(taken.shape[1] == len(low))
     inside = (greedy > low) & (greedy < high) & ~near(taken, greedy)
     above, draws = (taken > greedy)[inside], int(inside.sum())
     if not objects_in(record.policy, AdditiveGaussianModule):
@@ -122,7 +127,7 @@ def centred(record: Record) -> Findings:
     if abs(above.double().mean() - 0.5) > max(0.25, 2 / max(draws, 1) ** 0.5):
         yield BIASED(
             f"the noise has a mean of {(taken - greedy)[inside].mean():.3g}, and is positive in "
-            f"{share(above, 'draws')}"
+            f"{count_of(above, 'draws')}"
         )
 
 
@@ -134,12 +139,12 @@ def own_noise(record: Record) -> Findings:
             yield SHARED_NOISE(f"a NoisyLinear layer has kept the same noise for {record.age}")
     taken, greedy, _ = _all_choices(record)
     draws = (taken - greedy)[(taken - greedy).abs() > 1e-3].sort().values
-    need(len(draws) >= 32 and len(taken.unique()) > max(taken.numel() / 4, 2))
-    need(not taken.equal(taken.round()))
-    need(not 0 < draws.std() <= 1e-5 * len(draws))  # such draws are equal by chance
+    applies_if(len(draws) >= 32 and len(taken.unique()) > max(taken.numel() / 4, 2))
+    applies_if(not taken.equal(taken.round()))
+    applies_if(not 0 < draws.std() <= 1e-5 * len(draws))  # such draws are equal by chance
     repeats = draws.diff() < 3e-7
     if repeats.double().mean() > 0.35:
-        yield SHARED_NOISE(f"{share(repeats, 'draws')} of noise are identical to another")
+        yield SHARED_NOISE(f"{count_of(repeats, 'draws')} of noise are identical to another")
 
 
 @lasting
@@ -154,7 +159,7 @@ def _schedules(record: Record, rollout: TensorDictBase) -> list[float] | None:
 def anneals(record: Record) -> Findings:
     """A schedule falls as far as its length says that it should in so many transitions."""
     notes, intent = record.notes(_schedules), record.intent
-    need(record.schedules and len(notes) > 1)
+    applies_if(record.schedules and len(notes) > 1)
     times, *histories = torch.tensor(notes, dtype=torch.float64).T
     for schedule, values in zip(record.schedules, histories, strict=True):
         start, end = schedule.read("_init"), schedule.read("_end")

@@ -14,23 +14,26 @@ from torchrl_ext.loop_check.experiments.order import RECURRENT
 from torchrl_ext.loop_check.probe import Probe
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import following, leaves
-from torchrl_ext.loop_check.verdicts import NETWORKS, Findings, need
+from torchrl_ext.loop_check.stages import NETWORKS, Findings, applies_if
 from torchrl_ext.rules.objects import objects_in
 
 MIXES_ROWS = NETWORKS.fault(
     "network mixes rows",
+    meaning="A network's output for one row depends on the other rows of the minibatch.",
     so="it computes one thing on a minibatch, and another when it acts.",
     fix="Take each mean, sum or softmax over the last dimension alone, with dim=-1, and reshape "
     "without moving the batch's dimension.",
 )
 INPUT_SCALE = NETWORKS.fault(
     "inputs badly scaled",
+    meaning="The inputs of the first layer all stay below 0.01, or have a typical size above 40.",
     so="the network cannot tell states apart, or its units saturate.",
     fix="Bring observations to about unit size, once: with ToTensorImage for pixels, which divides "
     "by 255 itself, and otherwise with ObservationNorm or VecNormV2.",
 )
 OUT_OF_REACH = NETWORKS.fault(
     "critic cannot reach its targets",
+    meaning="With any weights, the critic's output stays on one side of its targets.",
     so="it cannot learn the values.",
     fix="End the critic in a linear layer, with no ReLU, tanh or sigmoid after it.",
 )
@@ -45,12 +48,12 @@ _DRAWS = 16  # of large weights; an unbounded output has one sign in all of them
 @NETWORKS.experiment("samples are independent")
 def independent(record: Record) -> Findings:
     """With other observations in all other rows, no network gives the first row another result."""
-    need(not objects_in(record.networks, *RECURRENT))
+    applies_if(not objects_in(record.networks, *RECURRENT))
     probe, first = record.once(Probe), record.once(Probe).on_odd_batch
     batch = probe.odd_batch
     keys = record.inputs(leaves(batch))
     keys += sorted(leaves(batch).keys() & following(keys))
-    need(keys)
+    applies_if(keys)
     other = probe.moved(batch, keys, far=2)
     for key in keys:
         other.get(key)[0] = batch.get(key)[0]
@@ -58,7 +61,7 @@ def independent(record: Record) -> Findings:
         result = first.results[place]
         if change[0].abs().max() > 1e-4 * result.value.abs().max():
             # The loss may normalise over a minibatch, and so may a layer that keeps statistics.
-            need(result.layer is not None and not list(result.layer.buffers()))
+            applies_if(result.layer is not None and not list(result.layer.buffers()))
             yield MIXES_ROWS(
                 f"in {type(result.layer).__name__}, a row's output changes by "
                 f"{change[0].abs().max():.2g} with the other rows of its minibatch"
@@ -70,7 +73,7 @@ def independent(record: Record) -> Findings:
 def input_scale(record: Record) -> Findings:
     """Look at what the first layer is given, after whatever the network itself does to it."""
     inputs = record.once(Probe).on_odd_batch.first_input
-    need(inputs is not None and inputs.numel())
+    applies_if(inputs is not None and inputs.numel())
     assert inputs is not None
     largest, typical = float(inputs.abs().max()), float(inputs.double().square().mean().sqrt())
     if 0 < largest < _TINY:
@@ -90,7 +93,7 @@ def can_fit(record: Record) -> Findings:
     """With large random weights, a copy of the critic gives values on both sides of its targets."""
     probe, key = record.once(Probe), signal_key(record)
     places = [place for place, direction in record.once(value_outputs).items() if direction > 0]
-    need(places)
+    applies_if(places)
     wanted = float(record.drawn[key].double().nanmean())
     if key[0] == "next":  # a return has the sign of its rewards, and a few of them add up
         wanted *= 2
@@ -107,7 +110,7 @@ def can_fit(record: Record) -> Findings:
             return
     # A limit shows as a value that comes again and again.
     limit = min(max(wanted, least), most)
-    need(((torch.stack(values) - limit).abs() < 1e-3).double().mean() > 0.2)
+    applies_if(((torch.stack(values) - limit).abs() < 1e-3).double().mean() > 0.2)
     yield OUT_OF_REACH(
         f"with any weights, the critic's output stays in the range of {least:.3g} to {most:.3g}, "
         f"as after a ReLU or a tanh, and {key_name(key)!r} asks for about {wanted:.3g}"

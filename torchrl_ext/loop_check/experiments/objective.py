@@ -13,49 +13,59 @@ from torchrl_ext.loop_check.experiments.returns import target_key
 from torchrl_ext.loop_check.probe import Probe, derivatives, is_made_of, reached
 from torchrl_ext.loop_check.record import Record, note
 from torchrl_ext.loop_check.recording import Recording
-from torchrl_ext.loop_check.rows import MASKS, Key, after_step, before_step, leaves, named, share
+from torchrl_ext.loop_check.rows import MASKS, Key, after_step, before_step, count_of, leaves, named
+from torchrl_ext.loop_check.stages import OBJECTIVE, Findings, applies_if
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.loop_check.verdicts import OBJECTIVE, Findings, need
 from torchrl_ext.rules.objects import has_values, objects_in
 
 WRONG_SIGN = OBJECTIVE.fault(
     "objective has the wrong sign",
+    meaning="An update lowers the value of a rewarded state, the probability of a good action, or "
+    "the entropy.",
     so="the optimizer, which minimises, drives that network the wrong way.",
     fix="Return minus the actor's objective as its loss, minus the entropy times a positive "
     "coefficient, and plus the critic's error. Leave the optimizer's maximize off.",
 )
 IGNORED = OBJECTIVE.fault(
     "loss ignores an input",
+    meaning="The gradient does not depend on the reward, the stored action, the stored "
+    "log-probability or the critic.",
     so="nothing can be learnt from it.",
     fix="Score the action that is stored in the minibatch, and not a new or a greedy one. Use the "
     "stored log-probability as the old one, and the reward in the value target.",
 )
 LEAK = OBJECTIVE.fault(
     "actor loss trains the critic",
+    meaning="The critic is stepped on a gradient of the actor's loss.",
     so="the critic learns to please the actor, in place of predicting returns.",
     fix="Detach the advantage, or the critic's weights, in the actor's loss. With two optimizers, "
     "clear the critic's gradients just before its own backward pass.",
 )
 UNMASKED = OBJECTIVE.fault(
     "padding or absent agents trained",
+    meaning="Entries that a mask marks as absent change the gradient.",
     so="the networks learn from steps that never happened.",
     fix="Set the loss's loss_mask_key, and the estimator's valid key, to the mask. For padding, "
     "register torchrl.trainers.mask_batch at 'process_optim_batch'.",
 )
 BROADCAST = OBJECTIVE.fault(
     "shapes broadcast in the loss",
+    meaning="The loss broadcasts a column against a row, and so pairs every sample with every "
+    "other.",
     so="every row's prediction is compared with every row's target or advantage.",
     fix="Give both tensors the same shape, with squeeze(-1) or unsqueeze(-1). TorchRL's rewards, "
     "flags, values and advantages end in a dimension of 1, and log-probabilities do not.",
 )
 MANY_RATIOS = OBJECTIVE.fault(
     "ratio for each action dimension",
+    meaning="PPO gets several log-probabilities or advantages for one decision.",
     so="PPO clips each dimension by itself, and not the ratio of the action.",
     fix="Use IndependentNormal or TanhNormal, or wrap the distribution in Independent(..., 1), so "
     "that the log-probability is summed over the action. Give the critic one output.",
 )
 AGENT_SCALES = OBJECTIVE.fault(
     "agents normalised together",
+    meaning="Agents whose advantages differ more than twentyfold in spread are normalised as one.",
     so="the agent with the smaller rewards hardly learns.",
     fix="Give the loss normalize_advantage_exclude_dims=(-2,), the dimension of the agents.",
 )
@@ -67,7 +77,7 @@ def signal_key(record: Record) -> Key:
     """What the critic learns from: the value target if there is one, and otherwise the reward."""
     keys = leaves(record.minibatch)
     key = target_key(record, keys) or ("next", *record.key("reward"))
-    need(key in keys)
+    applies_if(key in keys)
     return key
 
 
@@ -81,7 +91,7 @@ def value_outputs(record: Record) -> dict[int, float]:
     batch = probe.odd_batch
     for shift in (_FAR, -_FAR):
         recording = probe.recorded(_shifted(batch, [key], shift))
-        need(recording.outputs == record.once(Probe).on_odd_batch.outputs)
+        applies_if(recording.outputs == record.once(Probe).on_odd_batch.outputs)
         pulls.append(_pulls(recording))
     directions = {}
     for place in pulls[0].keys() & pulls[1].keys():
@@ -116,7 +126,7 @@ def acting_params(record: Record) -> set[Tensor]:
 def critic_follows(record: Record) -> Findings:
     """A higher reward pulls a critic's value up, and an actor moves towards higher values."""
     directions, name = record.once(value_outputs), key_name(signal_key(record))
-    need(directions)
+    applies_if(directions)
     if max(directions.values()) < 0:
         yield WRONG_SIGN(f"a higher {name!r} pulls the critic's value down")
     recording, actor = record.once(Probe).on_odd_batch, record.once(acting_params)
@@ -137,15 +147,15 @@ def reads_inputs(record: Record) -> Findings:
     paid = probe.moved(batch, sorted(signals))  # sparse ones may all be 0
     far_apart = _shifted(paid, signals, _FAR), _shifted(paid, signals, -_FAR)
     if not (probe.depends_on(batch, paid) or probe.depends_on(*far_apart)):
-        need(record.once(target_pairs))  # or else it may be imitation, or a model
+        applies_if(record.once(target_pairs))  # or else it may be imitation, or a model
         yield IGNORED(
             f"the value target ignores the reward: changing {key_name(signal_key(record))!r} "
             "leaves the gradient as it is"
         )
     key = record.key("action")
-    need(record.once(acting_params) and key in batch)
+    applies_if(record.once(acting_params) and key in batch)
     other = probe.moved(paid, [key])
-    need(not other.get(key).equal(batch.get(key)))
+    applies_if(not other.get(key).equal(batch.get(key)))
     if not probe.depends_on(paid, other):
         yield IGNORED(f"changing the stored {key_name(key)!r} leaves the gradient as it is")
     # The copy's weights are shaken, so its ratio to the stored log-probability cannot be 1.
@@ -167,7 +177,7 @@ def critic_apart(record: Record) -> Findings:
     # A term that is the sum of the others is both the actor's and the critic's.
     reach = [reached(probe.gradients([term])) for term in terms if not is_made_of(term, terms)]
     critics = [params for params in reach if params - actor and not actor <= params]
-    need(actor and critics)
+    applies_if(actor and critics)
     leaked = set[Tensor]()
     for critic in critics:
         # Both losses reach a shared trunk, but only the critic's should reach its last layer.
@@ -211,7 +221,7 @@ def _signals(record: Record, batch: TensorDictBase, mask: Tensor) -> dict[Key, T
 @OBJECTIVE.experiment("masked rows give no gradient")
 def masks_obeyed(record: Record) -> Findings:
     """Other rewards and advantages in padding, or for absent agents, leave the gradient alone."""
-    need(record.notes(_masked))
+    applies_if(record.notes(_masked))
     (batch, key), probe = record.notes(_masked)[0], record.once(Probe)
     mask, other = batch.get(key), batch.copy()
     for name, signal in _signals(record, batch, mask).items():
@@ -219,8 +229,8 @@ def masks_obeyed(record: Record) -> Findings:
         other.set(name, signal + absent * (1 + probe.noise(signal).abs()))
     if probe.depends_on(batch, other):
         yield UNMASKED(
-            f"{key_name(key)!r} marks {share(~mask, 'entries')} of a minibatch as dead or padded, "
-            "and they change the gradient"
+            f"{key_name(key)!r} marks {count_of(~mask, 'entries')} of a minibatch as dead or "
+            "padded, and they change the gradient"
         )
 
 
@@ -255,7 +265,7 @@ def agents_apart(record: Record) -> Findings:
     """Agents whose advantages are normalised together have them about equally spread."""
     advantage = record.drawn.get(record.key("advantage"), torch.zeros(1, 1))
     are_together = not getattr(record.loss, "normalize_advantage_exclude_dims", True)
-    need(advantage.shape[1] > 1 and are_together and record.loss.normalize_advantage)
+    applies_if(advantage.shape[1] > 1 and are_together and record.loss.normalize_advantage)
     spreads = advantage.std(0)
     if spreads.max() > 20 * spreads.min() > 0:
         yield AGENT_SCALES(

@@ -12,18 +12,20 @@ from torchrl_ext.common.rollouts import DONE, MASK, TRAJ_IDS, real_rows
 from torchrl_ext.loop.recognise import estimator_in
 from torchrl_ext.loop_check.probe import Probe
 from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.rows import Key, Rows, same, share
-from torchrl_ext.loop_check.verdicts import MINIBATCHES, Findings, need
+from torchrl_ext.loop_check.rows import Key, Rows, count_of, same
+from torchrl_ext.loop_check.stages import MINIBATCHES, Findings, applies_if
 from torchrl_ext.rules.objects import objects_in
 
 SHUFFLED_MEMORY = MINIBATCHES.fault(
     "recurrent network on shuffled rows",
+    meaning="A recurrent layer runs along rows that are not consecutive steps.",
     so="each step takes its memory from an unrelated one.",
     fix="Give the buffer sampler=TrajectorySampler(slice_len=...). Build a bare LSTM or GRU with "
     "batch_first=True if time comes second, and clear its state where 'is_init' is set.",
 )
 SHUFFLED_ADVANTAGES = MINIBATCHES.fault(
     "advantages on shuffled rows",
+    meaning="An estimator that sums over time runs on rows that are not consecutive steps.",
     so="each advantage sums the rewards of unrelated transitions.",
     fix="Estimate on the whole rollout, before its rows are shuffled. On a trainer, register "
     "EpochValueHook().",
@@ -59,7 +61,7 @@ def _are_as_collected(record: Record, rows: Rows) -> bool:
 @MINIBATCHES.experiment("recurrent networks get them in order")
 def in_time_order(record: Record) -> Findings:
     """See along which dimension a recurrent layer runs, and follow the rows along that."""
-    need(objects_in(record.networks, *RECURRENT))
+    applies_if(objects_in(record.networks, *RECURRENT))
     batch, probe, lengths = record.minibatch, record.once(Probe), dict[int, nn.Module]()
 
     def look(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -73,12 +75,12 @@ def in_time_order(record: Record) -> Findings:
             hooks.enter_context(module.register_forward_pre_hook(look))
         probe.terms(batch)
     dims = [dim for dim, length in enumerate(batch.shape) if length in lengths.keys() - {1}]
-    need(dims)
+    applies_if(dims)
     breaks = _breaks(record, batch, dims[-1], ("is_init",))
     if breaks.any():
         yield SHUFFLED_MEMORY(
             f"the {type(lengths[batch.shape[dims[-1]]]).__name__} runs along a sequence in which "
-            f"{share(breaks, 'rows')} do not follow the one before, with no 'is_init'"
+            f"{count_of(breaks, 'rows')} do not follow the one before, with no 'is_init'"
         )
 
 
@@ -96,12 +98,12 @@ def estimated_in_order(record: Record) -> Findings:
     """An estimator that sums along a minibatch finds each row's successor next to it."""
     estimator, batch = estimator_in(record.loss_estimator), record.minibatch
     if record.key("advantage") in batch:
-        need(record.notes(_estimated))
+        applies_if(record.notes(_estimated))
         estimator, batch = record.notes(_estimated)[0]
-    need(isinstance(estimator, _SUMMING))
+    applies_if(isinstance(estimator, _SUMMING))
     breaks = _breaks(record, batch, -1, DONE)
     if breaks.any():
         yield SHUFFLED_ADVANTAGES(
-            f"{type(estimator).__name__} runs on a minibatch in which {share(breaks, 'rows')} do "
-            "not follow the one before"
+            f"{type(estimator).__name__} runs on a minibatch in which {count_of(breaks, 'rows')} "
+            "do not follow the one before"
         )

@@ -14,11 +14,13 @@ from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop_check.experiments.objective import IGNORED, WRONG_SIGN, signal_key
 from torchrl_ext.loop_check.probe import Probe, as_vector, differ, resized
 from torchrl_ext.loop_check.record import Record
+from torchrl_ext.loop_check.stages import OBJECTIVE, Findings, applies_if
 from torchrl_ext.loop_check.step_log import cosine
-from torchrl_ext.loop_check.verdicts import OBJECTIVE, Findings, need
 
 OPTIMISTIC = OBJECTIVE.fault(
     "clipping on the wrong side",
+    meaning="The clipped surrogate gives no gradient where the ratio has moved against the "
+    "advantage.",
     so="an update that went the wrong way is never taken back.",
     fix="Multiply both the clipped and the unclipped ratio by the advantage, take the minimum "
     "of the two, and then negate it.",
@@ -31,10 +33,10 @@ _FAR_RATIO = 0.7  # as a logarithm; beyond any usual clipping range
 def _distribution(probe: Probe, batch: TensorDictBase) -> Distribution:
     """That of the actor's copy, with its graph."""
     actors = [module for module in probe.modules if hasattr(module, "get_dist")]
-    need(actors)
+    applies_if(actors)
     with probe.apart(), set_recurrent_mode(True):
         distribution: Distribution = actors[0].get_dist(batch.clone())  # type: ignore[operator]
-    need(not isinstance(distribution, CompositeDistribution))
+    applies_if(not isinstance(distribution, CompositeDistribution))
     return distribution
 
 
@@ -43,17 +45,19 @@ def climbs(record: Record) -> Findings:
     """The advantage adds minus the policy gradient, and clipping stops it on one side only."""
     probe, batch = record.once(Probe), record.minibatch
     key, old = record.key("advantage"), record.key("sample_log_prob")
-    need(key in batch and record.key("action") in batch)
+    applies_if(key in batch and record.key("action") in batch)
     log_prob = _distribution(probe, batch).log_prob(batch.get(record.key("action")))
-    need(log_prob.numel() == batch.get(key).numel())
+    applies_if(log_prob.numel() == batch.get(key).numel())
     advantage = probe.noise(log_prob)
     advantage = (advantage - advantage.mean()) / advantage.std()
     gains = log_prob * advantage
     wanted = probe.gradients([gains])
-    need(wanted)
+    applies_if(wanted)
     right = as_vector(wanted, wanted)
     scale = get_total_norm(probe.gradients([gains[advantage > 0]]).values())
-    need(right.norm() > max(1e-2 * float(scale), 1e-4))  # or else the policy is all but certain
+    applies_if(
+        right.norm() > max(1e-2 * float(scale), 1e-4)
+    )  # or else the policy is all but certain
 
     def gradient(advantage: Tensor, log_ratio: Tensor | float) -> Tensor:
         other = batch.copy().set(key, advantage.reshape(batch.get(key).shape))
@@ -63,7 +67,7 @@ def climbs(record: Record) -> Findings:
 
     at_one = gradient(advantage, 0)
     made = at_one - gradient(-advantage, 0)
-    need(made.any())
+    applies_if(made.any())
     if (agreement := cosine(made, right)) > 0.5:
         yield WRONG_SIGN(
             f"the loss's gradient points along the policy gradient (cosine {agreement:.2f}), and "
@@ -90,7 +94,9 @@ def with_nothing_to_gain(record: Record) -> Findings:
         len(record.minibatch) * (_ROWS_FOR_ENTROPY // record.minibatch.numel() + 1),
     )
     has_advantage = record.key("advantage") in batch
-    need(has_advantage or not isinstance(record.loss, ON_POLICY_LOSSES))  # it estimates by itself
+    applies_if(
+        has_advantage or not isinstance(record.loss, ON_POLICY_LOSSES)
+    )  # it estimates by itself
     if has_advantage:
         batch.set(record.key("advantage"), torch.zeros_like(batch.get(record.key("advantage"))))
     distribution = _distribution(probe, batch)
@@ -102,7 +108,7 @@ def with_nothing_to_gain(record: Record) -> Findings:
     actor = probe.gradients([entropy])
     acting = set(map(Tensor.data_ptr, actor))
     critics = [param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in acting]
-    need(actor and action in batch)
+    applies_if(actor and action in batch)
 
     def gradient(batch: TensorDictBase) -> Tensor:
         return as_vector(probe.gradients([probe.objective(batch)]), actor)
@@ -111,7 +117,7 @@ def with_nothing_to_gain(record: Record) -> Findings:
     with probe.with_weights(critics, torch.zeros_like):
         left = gradient(batch)
         imitates = differ(left, gradient(probe.moved(batch, [action])))
-    need(not imitates)
+    applies_if(not imitates)
     if (agreement := cosine(left, as_vector(actor, actor))) > 0.9:
         yield WRONG_SIGN(
             "with nothing to gain, an update lowers the policy's entropy: the entropy term is "

@@ -27,30 +27,34 @@ from torchrl_ext.loop_check.rows import (
     Key,
     Rows,
     before_step,
+    count_of,
     leaves,
     named,
     same,
-    share,
 )
+from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings, applies_if
 from torchrl_ext.loop_check.step_log import cosine
-from torchrl_ext.loop_check.verdicts import VALUE_TARGETS, Findings, need
 from torchrl_ext.rules.discounts import DEFAULT_GAMMA
 from torchrl_ext.rules.parts import discount_of
 
 DISCOUNT = VALUE_TARGETS.fault(
     "wrong discount",
+    meaning="The value targets apply another discount than a gamma that you have set.",
     so="the agent plans for another horizon than you meant.",
     fix="Give one gamma to the trainer or its estimator, to loss.make_value_estimator(gamma=...), "
     "and to any n-step or reward transform. A target that spans n steps needs gamma ** n.",
 )
 TRUNCATION = VALUE_TARGETS.fault(
     "truncation taken for termination",
+    meaning="At a truncation or a rollout's end, the value target does not bootstrap from the "
+    "row's next observation.",
     so="states near a time limit, or near a rollout's end, seem to be worth less than they are.",
     fix="Mask the next value with 'terminated', not with 'done'. At a truncation, bootstrap from "
     "the value of the row's own next observation.",
 )
 NOT_RETURNS = VALUE_TARGETS.fault(
     "targets are not returns",
+    meaning="The value targets are no discounted sum of their episode's rewards and values.",
     so="the critic learns something other than the return.",
     fix="A target is the reward plus the discounted future of its own episode. Estimate along each "
     "environment's steps, in time order, before rows are flattened or shuffled. Add the value to "
@@ -58,17 +62,21 @@ NOT_RETURNS = VALUE_TARGETS.fault(
 )
 MISALIGNED = VALUE_TARGETS.fault(
     "advantages of other rows",
+    meaning="A row reaches the loss with the advantage or the value target of another.",
     so="each action is judged by what followed another.",
     fix="Shuffle or flatten the whole TensorDict at once, after the estimator has written to it.",
 )
 NOT_ADVANTAGES = VALUE_TARGETS.fault(
     "advantage is not return less value",
+    meaning="The advantage is not the value target minus the critic's value, however it is "
+    "normalised.",
     so="the critic is no baseline for the actor, or a misleading one.",
     fix="Use advantage = value_target - value, on one scale. If the critic learns normalised "
     "returns, denormalise its values before you estimate.",
 )
 STALE_CRITIC = VALUE_TARGETS.fault(
     "estimator has a stale critic",
+    meaning="The advantage estimator's critic keeps its first weights while the loss's is trained.",
     so="the advantages never improve.",
     fix="Give the estimator the same critic as the loss.",
 )
@@ -158,7 +166,7 @@ def _estimates(record: Record, minibatch: TensorDictBase) -> Estimate:
     """Values that the loop has not stored are computed now, before the critic learns."""
     rollout, value = record.samples.latest, _estimators_key(record, "value")
     key = target_key(record, leaves(minibatch))
-    need(rollout is not None and key)
+    applies_if(rollout is not None and key)
     assert rollout is not None and key
     rows, drawn = Rows.of(rollout), Rows.of(minibatch)
     if (advantage := drawn.get(record.key("advantage"))) is None:
@@ -172,7 +180,7 @@ def _estimates(record: Record, minibatch: TensorDictBase) -> Estimate:
         return Estimate(record.rollouts, rows, fit_baseline(advantage, drawn[key], drawn[value]))
     # Unless the advantages are the returns themselves, there is a critic that was not found.
     centred = (column[:, 0] - column[:, 0].mean() for column in (advantage, drawn[key]))
-    need(value in rows or cosine(*centred) > 1 - 1e-9)
+    applies_if(value in rows or cosine(*centred) > 1 - 1e-9)
     return Estimate(record.rollouts, rows, None)
 
 
@@ -184,7 +192,7 @@ def _in_time_order(record: Record, number: int, rollout: Rows) -> tuple[Rows, Te
     )
     shared = drawn.alike(rollout)
     keys = [*record.inputs(shared), *named(shared, "action"), *(shared.keys() & {TRAJ_IDS})]
-    need(record.inputs(shared))
+    applies_if(record.inputs(shared))
     places = rollout.find(drawn, keys)
     order = torch.arange(drawn.count)[places >= 0]
     firsts = torch.full((rollout.count,), drawn.count).scatter_reduce(
@@ -211,7 +219,7 @@ def _returns(record: Record, rows: Rows, found: Tensor) -> Returns:
     zeros = torch.zeros_like(target)
     done = _flag(columns, reward[:-1], "done", zeros)
     terminated = _flag(columns, reward[:-1], "terminated", done)
-    need(("next", *reward) in columns)
+    applies_if(("next", *reward) in columns)
     next_value, valid = columns.get(("next", *value), zeros), found[:, None] & target.isfinite()
     if value in columns and ("next", *value) not in columns:
         # Within an episode it is the following row's. At a cut it is not known.
@@ -291,7 +299,7 @@ def plain_loop(record: Record) -> Findings:
             yield from _check_ends(returns, discounts[0])
         elif returns.inner.sum() >= 10 and (why := _why_no_fit(record, returns)):
             yield NOT_RETURNS(f"in a rollout, {int(returns.inner.sum())} value targets {why}")
-    need(has_fitted)
+    applies_if(has_fitted)
 
 
 def _misaligned(record: Record, rollout: Rows, rows: Rows, found: Tensor) -> Findings:
@@ -303,8 +311,8 @@ def _misaligned(record: Record, rollout: Rows, rows: Rows, found: Tensor) -> Fin
         are_its_own = (rollout.find(rows, [key]) != -1)[found].all()
         if moved.sum() > 2 and are_its_own and len(rollout[key].unique()) > 3:
             yield MISALIGNED(
-                f"in {share(moved, 'rows')}, {key_name(key)!r} is not aligned: it was computed for "
-                "another row"
+                f"in {count_of(moved, 'rows')}, {key_name(key)!r} is not aligned: it was computed "
+                "for another row"
             )
 
 
@@ -322,7 +330,7 @@ def _check_ends(returns: Returns, gamma: float) -> Findings:
     future, tolerance = returns.target - returns.reward, 10 * returns.tolerance
     if (wrong := (future.abs() > tolerance)[returns.terminated & returns.valid]).any():
         yield PAST_TERMINATION(
-            f"at {share(wrong, 'terminated steps')}, the value target is not the reward: the "
+            f"at {count_of(wrong, 'terminated steps')}, the value target is not the reward: the "
             "return runs on across the episode's end"
         )
         return
@@ -338,7 +346,7 @@ def _check_ends(returns: Returns, gamma: float) -> Findings:
             )
             if (future[ends][wrong].abs() < tolerance).all():
                 how = "is the bare reward"
-            yield TRUNCATION(f"at {share(wrong, where)}, the value target {how}")
+            yield TRUNCATION(f"at {count_of(wrong, where)}, the value target {how}")
 
 
 def _why_no_fit(record: Record, returns: Returns) -> str | None:
@@ -391,7 +399,7 @@ def baseline(record: Record) -> Findings:
     ):
         yield STALE_CRITIC(f"after {record.age}, its critic still has the first weights")
     baselines = [estimate.baseline for estimate in record.notes(_estimates) if estimate.baseline]
-    need(baselines)
+    applies_if(baselines)
     by_target, by_value = baselines[0]
     if by_target <= 0 or not math.isclose(by_target, -by_value, rel_tol=2e-3):
         hint = ": they are on two scales" if by_target > 0 > by_value + 1e-3 * by_target else ""

@@ -14,19 +14,21 @@ from torchrl_ext.loop_check.experiments.objective import WRONG_SIGN
 from torchrl_ext.loop_check.probe import Probe, reached
 from torchrl_ext.loop_check.record import Record, lasting, learning_rate, note
 from torchrl_ext.loop_check.recording import Recording
-from torchrl_ext.loop_check.rows import leaves, share
+from torchrl_ext.loop_check.rows import count_of, leaves
+from torchrl_ext.loop_check.stages import STEPS, Fault, Findings, applies_if, wait_until
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.loop_check.verdicts import STEPS, Fault, Findings, need, wait_until
 from torchrl_ext.rules.objects import objects_in
 
 LEFT_OUT = STEPS.fault(
     "weights in no optimizer",
+    meaning="Trainable weights get a gradient, and no optimizer has them.",
     so="they are never trained.",
     fix="Build the optimizer from loss.parameters(), after the loss: some losses copy their "
     "networks, and SAC's has a temperature. To freeze a weight, call requires_grad_(False).",
 )
 NO_GRADIENT = STEPS.fault(
     "no gradient",
+    meaning="Trainable weights take part in the loss, and get no gradient.",
     so="that part of the network never learns.",
     fix="Look between it and the loss for detach(), no_grad(), argmax, sample() in place of "
     "rsample(), a clamp that always acts or a coefficient of 0. To freeze a weight, call "
@@ -34,6 +36,7 @@ NO_GRADIENT = STEPS.fault(
 )
 STUCK = STEPS.fault(
     "weights never move",
+    meaning="Weights have a gradient and a learning rate, and stay as they were.",
     so="the optimizer does not train them.",
     fix="Call backward(), step() and zero_grad() in that order, for every optimizer. A trainer "
     "sums only the entries whose names start with 'loss', or those in loss_components. Check that "
@@ -41,59 +44,70 @@ STUCK = STEPS.fault(
 )
 TWICE = STEPS.fault(
     "weights stepped twice",
+    meaning="A weight is listed twice in an optimizer, or is stepped twice on one gradient.",
     so="each update steps them twice, as if with a higher learning rate.",
     fix="List each parameter once, in one optimizer, and call step() once for each backward().",
 )
 ACCUMULATES = STEPS.fault(
     "gradients accumulate",
+    meaning="Steps are made on gradients that were not zeroed after an earlier step.",
     so="every step also follows all the earlier minibatches' gradients.",
     fix="Call optimizer.zero_grad() once for every optimizer.step().",
 )
 DISCARDED = STEPS.fault(
     "gradients discarded",
+    meaning="The gradients of many backward passes are cleared before any step.",
     so="those minibatches teach nothing.",
     fix="Call zero_grad() only after a step, and not between the backward passes that it is to "
     "add up, or between backward() and step().",
 )
 UPHILL = STEPS.fault(
     "steps go uphill",
+    meaning="The optimizer moves the weights along the gradient.",
     so="each update increases the loss.",
     fix="Keep the learning rate positive, also in a schedule.",
 )
 UNDONE = STEPS.fault(
     "weights overwritten",
+    meaning="Between steps, something moves the weights back towards their first values.",
     so="what the optimizer has learnt is lost.",
     fix="Copy or average from the trained network into the target or the collector's policy, and "
     "not the other way.",
 )
 FORGETS = STEPS.fault(
     "optimizer state lost",
+    meaning="The optimizer has counted far fewer steps than were made.",
     so="each step is like Adam's first: as long as the learning rate, whatever the gradient.",
     fix="Build the optimizer once, before the loop. To change its rate, set param_groups' 'lr'.",
 )
 NOT_FINITE = STEPS.fault(
     "weights not finite",
+    meaning="Weights of the loss have become NaN.",
     so="the run has stopped learning.",
     fix="Look for a division by zero or a log of zero in the loss, lower the learning rate, or "
     "clip the gradients.",
 )
 UNCLIPPED = STEPS.fault(
     "gradients not clipped",
+    meaning="The optimizer steps on gradients far larger than the trainer's clip_norm.",
     so="clip_norm does not limit the updates.",
     fix="In your own stepper or op, call clip_grad_norm_ after backward() and before step().",
 )
 IDLE_SCHEDULER = STEPS.fault(
     "scheduler of another optimizer",
+    meaning="A scheduler sets the learning rate of an optimizer that does not train.",
     so="the learning rate never changes.",
     fix="Build the scheduler on the optimizer that trains.",
 )
 OVERWRITTEN = STEPS.fault(
     "learning rate overwritten",
+    meaning="One op sets the learning rate, and a later op puts it back.",
     so="setting it has no effect.",
     fix="Let one scheduler set the rate. To change it by hand, change the scheduler's base_lrs.",
 )
 RUNS_OUT = STEPS.fault(
     "learning rate runs out",
+    meaning="The learning rate reaches 0 early in the run, or becomes negative.",
     so="learning stops, or goes backwards, long before the run ends.",
     fix="Step the scheduler in the unit that its length is given in: once per rollout, or once per "
     "update.",
@@ -162,14 +176,14 @@ def all_move(record: Record) -> Findings:
 def members_learn(record: Record) -> Findings:
     """TorchRL stacks its critics, so a tensor moves if any one of them does."""
     ensembles = [part for part in objects_in(record.loss, TensorDictParams) if part.batch_dims]
-    need(ensembles)
+    applies_if(ensembles)
     probe = record.once(Probe)
     gradients = probe.gradients(probe.terms(record.minibatch).values())
     for ensemble in ensembles:
         params = gradients.keys() & ensemble.parameters()
         by_member = [gradients[param].reshape(len(param), -1) for param in params]
         if params and len((learns := torch.cat(by_member, 1).any(1)).unique()) == 2:
-            what = f"get no gradient for {share(~learns, 'critics')}, which are never trained"
+            what = f"get no gradient for {count_of(~learns, 'critics')}, which are never trained"
             yield from _listed(record, NO_GRADIENT, params, what)
 
 
@@ -182,7 +196,7 @@ def used_once(record: Record) -> Findings:
         yield from _listed(record, TWICE, listed_twice, "are duplicates in the optimizer")
     ledger = record.ledger
     made = [number for number, params in enumerate(ledger.passes) if params]
-    need(len(made) >= 4)
+    applies_if(len(made) >= 4)
     used: dict[Tensor, set[int]] = {}
     repeated, accumulated = Counter[Tensor](), Counter[Tensor]()
     for step in ledger.steps:
@@ -216,7 +230,7 @@ def downhill(record: Record) -> Findings:
     """An optimizer moves against a bounded gradient, remembers its steps, and is not undone."""
     steps = record.step_log.steps
     descents = [step.descent for step in steps if step.descent]
-    need(len(descents) >= 3)
+    applies_if(len(descents) >= 3)
     if any(group.get("maximize") for group in record.groups.values()):
         if is_known(record.loss):
             yield WRONG_SIGN("the optimizer has maximize=True, and ascends the loss")
@@ -271,6 +285,6 @@ def rate_lasts(record: Record) -> Findings:
         yield RUNS_OUT(evidence)
         return
     groups = record.groups
-    need(any(rate != learning_rate(groups[param]) for param, rate in record.rates.items()))
+    applies_if(any(rate != learning_rate(groups[param]) for param, rate in record.rates.items()))
     is_late = record.intent.collected() >= _EARLY * record.intent.total
     wait_until(is_late or record.has_ended, "it is still falling")

@@ -12,6 +12,7 @@ from torchrl_ext.common.numbers import some
 from torchrl_ext.loop.recognise import is_known
 from torchrl_ext.loop_check.probe import Probe
 from torchrl_ext.loop_check.record import UPDATES, Record
+from torchrl_ext.loop_check.stages import TARGET_NETWORKS, Findings, applies_if, wait_until
 from torchrl_ext.loop_check.target_networks import (
     history,
     networks_of,
@@ -19,47 +20,55 @@ from torchrl_ext.loop_check.target_networks import (
     read_ahead,
     target_pairs,
 )
-from torchrl_ext.loop_check.verdicts import TARGET_NETWORKS, Findings, need, wait_until
 from torchrl_ext.rules.parts import Pair
 from torchrl_ext.rules.targets import LONGEST_INTERVAL, too_slow
 
 NEVER_UPDATED = TARGET_NETWORKS.fault(
     "target never updated",
+    meaning="A target network keeps its first weights after an update was due.",
     so="the loss bootstraps from the first weights for ever.",
     fix="Step its updater after each update, or copy into it in place. On a trainer, give "
     "target_net_updater=SoftUpdate(loss, tau=...), built on this same loss.",
 )
 PARTLY_UPDATED = TARGET_NETWORKS.fault(
     "target partly updated",
+    meaning="Some tensors of a target network follow their network, and others do not.",
     so="the target is a mixture of old and new that no network ever was.",
     fix="Update every weight, and copy buffers such as BatchNorm's running statistics too. Build "
     "a TorchRL updater after unfreezing weights: it leaves frozen ones out.",
 )
 NO_LAG = TARGET_NETWORKS.fault(
     "target is the network",
+    meaning="A target network shares weights with its network, or copies it at nearly every "
+    "update.",
     so="the loss chases a target that moves with every step, as if there were none.",
     fix="Make the target with copy.deepcopy, and move it by tau of about 0.005, or copy it every "
     "few hundred updates. SoftUpdate's eps is 1 - tau: the share that is kept.",
 )
 ASTRAY = TARGET_NETWORKS.fault(
     "target moves wrongly",
+    meaning="A target network moves, but not towards its network, or by more than its updater's "
+    "tau.",
     so="it is not the average of past weights that the algorithm needs.",
     fix="Step it in one place, as target = (1 - tau) * target + tau * source, and keep its weights "
     "out of every optimizer.",
 )
 TOO_SLOW = TARGET_NETWORKS.fault(
     "target too slow",
+    meaning="A target network lags so far that it can hardly follow within the run.",
     so="values spread backwards far too slowly.",
     fix="Step a SoftUpdate after every update. At a long interval, use a HardUpdate.",
 )
 OTHER_START = TARGET_NETWORKS.fault(
     "target starts elsewhere",
+    meaning="Before the first update, a target network differs from its network.",
     so="the first targets come from an unrelated network.",
     fix="Load or initialise the weights before you build the loss and its updater, or copy them "
     "to the target afterwards.",
 )
 UNUSED = TARGET_NETWORKS.fault(
     "target network unused",
+    meaning="The loss has a target network, and bootstraps from the trained one.",
     so="the loss chases a target that moves with every step, as if there were none.",
     fix="Take the next state's value from the target network, and the prediction from the trained "
     "one.",
@@ -72,7 +81,7 @@ def _networks(record: Record) -> dict[str, list[Pair]]:
     for pair in record.once(target_pairs):
         if pair.lags:
             networks[pair.network].append(pair)
-    need(networks)
+    applies_if(networks)
     return networks
 
 
@@ -146,7 +155,7 @@ class Pace(NamedTuple):
 def _pace(source: Tensor, target: Tensor) -> Pace:
     step = target.diff(dim=0)
     moves, fits = step.any(-1), []
-    need(moves.any() and source.isfinite().all())
+    applies_if(moves.any() and source.isfinite().all())
     for aim in (source[1:], source[:-1]):  # the target may step before the update, or after
         way, made = (aim - target[:-1])[moves], step[moves]
         tau = (way * made).sum() / way.square().sum().clamp_min(1e-30)
@@ -175,7 +184,7 @@ def lags(record: Record) -> Findings:
 def used(record: Record) -> Findings:
     """A loss that bootstraps computes something from a target network, if it has any."""
     name, probe = next(iter(_networks(record))), record.once(Probe)
-    need(record.once(read_ahead))
+    applies_if(record.once(read_ahead))
     targets = {pair.target for pair in record.once(target_pairs) if pair.lags}
     if all(targets.isdisjoint(result.sources) for result in probe.on_odd_batch.results):
         yield UNUSED(f"the loss bootstraps from the trained network, and never runs {name}")

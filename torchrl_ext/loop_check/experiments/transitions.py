@@ -11,58 +11,69 @@ from torchrl_ext.host.environments import step_limit
 from torchrl_ext.loop_check.acting import acting
 from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.rows import TERMINATED, Rows, following, leaves, named, same, share
-from torchrl_ext.loop_check.verdicts import TRANSITIONS, Findings, need
+from torchrl_ext.loop_check.rows import TERMINATED, Rows, count_of, following, leaves, named, same
+from torchrl_ext.loop_check.stages import TRANSITIONS, Findings, applies_if
 from torchrl_ext.rules.collection import shared_slots
 
 BROKEN_CHAIN = TRANSITIONS.fault(
     "rows do not follow each other",
+    meaning="Within an episode, a row's next observation is not the following row's observation.",
     so="the loss bootstraps from a state that the action did not lead to.",
     fix="Treat an observation and its ('next', ...) entry alike, best with a transform of the "
     "environment, and mark every reset with 'done'.",
 )
 ALIASED = TRANSITIONS.fault(
     "observation equals the next",
+    meaning="Every row's observation is identical to its next observation, though the state "
+    "changes.",
     so="the learner sees no effect of any action.",
     fix="Have the environment return a new array at each step, with copy() or clone(), and not "
     "one that it changes in place.",
 )
 CROSSES_RESET = TRANSITIONS.fault(
     "row crosses a reset",
+    meaning="A row starts in one episode and ends in another.",
     so="the learner takes a reset for an effect of the action, and bootstraps across it.",
     fix="Let the collector reset the environment. One that resets itself (autoreset) must give "
     "its final observation as the last row's next one, and no row for the reset.",
 )
 STATE = TRANSITIONS.fault(
     "recurrent state mishandled",
+    meaning="The policy's hidden state is lost between steps, or kept across a reset.",
     so="the policy does not act on the memory of its own episode.",
     fix="Append InitTracker() and the module's make_tensordict_primer() to the environment, and "
     "clear the hidden state wherever 'is_init' is set.",
 )
 REMEMBERS = TRANSITIONS.fault(
     "memory outlives the episode",
+    meaning="The environment, a frame stack or the policy remembers the previous episode.",
     so="an episode's start depends on the previous episode.",
     fix="Clear counters, frame stacks and any other history at each reset. In a policy, clear the "
     "state wherever 'is_init' is set, which InitTracker() provides.",
 )
 NOT_FINITE = TRANSITIONS.fault(
     "values not finite",
+    meaning="An observation, action, reward, advantage or value target that is read is NaN or "
+    "infinite.",
     so="one update on such a row spoils the weights.",
     fix="Find where the environment, a normaliser or an op divides by zero or overflows.",
 )
 FLAGS = TRANSITIONS.fault(
     "done flags disagree",
+    meaning="A terminated row is not done, or a done row is neither terminated nor truncated.",
     so="an episode runs on after its end, or the loss bootstraps from a terminal state.",
     fix="Set done = terminated | truncated, and terminated wherever nothing more can be earned.",
 )
 TIME_LIMIT = TRANSITIONS.fault(
     "time limit as termination",
+    meaning="Episodes are terminated at a fixed length that the observation does not show.",
     so="the value of a state that happens to be last is taken to be 0.",
     fix="Report the time limit as truncated, with terminated=False, as StepCounter(max_steps) "
     "does. If the task really ends then, add the time to the observation.",
 )
 ONE_INSTANCE = TRANSITIONS.fault(
     "one environment in every slot",
+    meaning="Several slots of a batched environment hold the same instance.",
     so="each slot's step continues from another slot's.",
     fix="Have the function that makes an environment build a new one on every call.",
 )
@@ -72,7 +83,7 @@ _MEMORY = 0.05  # of an output's size; a running normaliser drifts by far less i
 
 
 def _single_steps(record: Record) -> Rows:
-    need(not record.collected.spans_steps)
+    applies_if(not record.collected.spans_steps)
     return record.collected
 
 
@@ -81,7 +92,7 @@ def _links(record: Record, rows: Rows) -> tuple[Tensor, Tensor]:
     linked = rows.successor >= 0
     if getattr(record.collector, "reset_at_each_iter", False):
         linked &= rows.has_neighbour & (rows.successor == torch.arange(rows.count) + 1)
-    need(linked.any())
+    applies_if(linked.any())
     return linked.nonzero()[:, 0], rows.successor[linked]
 
 
@@ -99,12 +110,14 @@ def chain(record: Record) -> Findings:
             rows[key][later],
         )
         broken = ~same(arrival, restart)
-        need(record.postproc is None or broken.double().mean() < 0.5)  # it may sum several steps
+        applies_if(
+            record.postproc is None or broken.double().mean() < 0.5
+        )  # it may sum several steps
         if broken.any():
             is_stale = same(start, restart)[broken].all()
             how = "repeats a stale observation" if is_stale else "starts from another"
             yield BROKEN_CHAIN(
-                f"in {share(broken, 'steps')}, a row ends in one {key_name(key)!r} and the "
+                f"in {count_of(broken, 'steps')}, a row ends in one {key_name(key)!r} and the "
                 f"following row {how}"
             )
     seen = record.observations(rows)[0]
@@ -123,7 +136,7 @@ def within_episodes(record: Record) -> Findings:
     rows = _single_steps(record)
     before, after = record.observations(rows)
     ends = rows.before_reset.nonzero()[:, 0]
-    need(len(ends) >= 2)
+    applies_if(len(ends) >= 2)
     firsts = torch.zeros_like(rows.done).index_fill(0, ends + 1, True)
     suspects = {}
     if same(after[ends], before[ends + 1]).all():
@@ -143,7 +156,7 @@ def within_episodes(record: Record) -> Findings:
         if usual.sum() >= least_usual and places.sum() >= least_suspect:
             strange = _outliers(after - before, usual)[places]
             if strange.double().mean() > 0.7:
-                yield CROSSES_RESET(share(strange, what))
+                yield CROSSES_RESET(count_of(strange, what))
 
 
 def _is_a_state(before: Tensor, after: Tensor, features: int = 1) -> bool:
@@ -164,7 +177,7 @@ def carries_state(record: Record) -> Findings:
     """A recurrent state goes from each row to the next, and no further than the episode."""
     rows = _single_steps(record)
     keys = [key for key in record.states if ("next", *key) in rows]
-    need(keys)
+    applies_if(keys)
     earlier, later = _links(record, rows)
     ends = rows.before_reset.nonzero()[:, 0]
     for key in keys:
@@ -172,12 +185,16 @@ def carries_state(record: Record) -> Findings:
         before = rows.get(key, torch.zeros_like(after))
         lost = ~same(after[earlier], before[later]) & ~before[later].any(-1)
         if lost.double().mean() > 0.5:
-            yield STATE(f"the hidden state {name!r} is back at zero after {share(lost, 'steps')}")
+            yield STATE(
+                f"the hidden state {name!r} is back at zero after {count_of(lost, 'steps')}"
+            )
         kept = same(after[ends], before[ends + 1]) & after[ends].any(-1)
         if ("is_init",) in rows.keys() & record.keys("in_keys"):  # the network then clears it
             kept &= ~rows["is_init",][ends + 1].any(-1)
         if kept.any():
-            yield STATE(f"the hidden state {name!r} is not reset at {share(kept, 'episode ends')}")
+            yield STATE(
+                f"the hidden state {name!r} is not reset at {count_of(kept, 'episode ends')}"
+            )
 
 
 @note("rollout", 1)
@@ -244,7 +261,9 @@ def finite(record: Record) -> Findings:
             if key in next_keys:
                 spoilt &= _bootstraps(record, rows)
             if spoilt.any():
-                yield NOT_FINITE(f"{key_name(key)!r} is NaN or infinite in {share(spoilt, 'rows')}")
+                yield NOT_FINITE(
+                    f"{key_name(key)!r} is NaN or infinite in {count_of(spoilt, 'rows')}"
+                )
 
 
 def _bootstraps(record: Record, rows: Rows) -> Tensor:
@@ -260,20 +279,20 @@ def _bootstraps(record: Record, rows: Rows) -> Tensor:
 def flags_agree(record: Record) -> Findings:
     """A row is done exactly if it is terminated or truncated, and a time limit is a truncation."""
     rows = _single_steps(record)
-    need({DONE, TERMINATED} <= rows.keys())
+    applies_if({DONE, TERMINATED} <= rows.keys())
     if (open_ended := ~rows.done[rows.terminated]).any():
-        yield FLAGS(share(open_ended, "terminated rows are not done"))
+        yield FLAGS(count_of(open_ended, "terminated rows are not done"))
     # Without a truncated flag, done alone is how an environment reports a time limit.
     reasons = rows[TERMINATED].bool() | rows.get(("next", "truncated"), torch.tensor(True)).bool()
     if (bare := ~reasons.any(-1)[rows.done]).any():
-        yield FLAGS(share(bare, "done rows are neither terminated nor truncated"))
+        yield FLAGS(count_of(bare, "done rows are neither terminated nor truncated"))
     longest = int(rows.episode_step.max())
     last = rows.episode_step == longest
     is_a_limit = longest > 1 and last.sum() >= max(3, int(rows.done.sum()) / 4)
     if is_a_limit and rows.terminated[last].all() and _hides_the_time(record, rows, last, longest):
         yield TIME_LIMIT(
-            f"{share(last[rows.done], 'episodes')} are terminated, not truncated, at exactly step "
-            f"{longest}, and the observation does not show that their time is up"
+            f"{count_of(last[rows.done], 'episodes')} are terminated, not truncated, at exactly "
+            f"step {longest}, and the observation does not show that their time is up"
         )
 
 

@@ -13,27 +13,31 @@ from torchrl_ext.common.rollouts import MASK
 from torchrl_ext.host.environments import generator_of
 from torchrl_ext.loop_check.acting import near
 from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.verdicts import VARIETY, Findings, need
+from torchrl_ext.loop_check.stages import VARIETY, Findings, applies_if
 from torchrl_ext.rules.objects import digest
 
 IDENTICAL = VARIETY.fault(
     "identical twins",
+    meaning="Two trained networks, or the members of an ensemble, have equal weights.",
     so="they stay equal for ever, and count as one.",
     fix="Build and initialise each critic or head by itself, with random weights, and not as a "
     "copy of another or from a constant.",
 )
 SHARED_SEED = VARIETY.fault(
     "environments share a seed",
+    meaning="Parallel environments begin with the same observation, though resets are random.",
     so="they give much the same episodes, as if there were only one.",
     fix="Seed each environment differently, as collector.set_seed does.",
 )
 RESEEDED_ENV = VARIETY.fault(
     "every reset has the same seed",
+    meaning="The environment is seeded again, with one seed, at each reset.",
     so="each episode has the same start and the same luck.",
     fix="Pass a seed to the first reset only.",
 )
 RESEEDED = VARIETY.fault(
     "random state repeats",
+    meaning="The generator of torch, NumPy or Python comes back to an earlier state.",
     so="the same noise and the same samples come again and again.",
     fix="Seed once, before the loop. To seed an evaluation, put it in torch.random.fork_rng().",
 )
@@ -47,7 +51,7 @@ def members_differ(record: Record) -> Findings:
         for param in record.moved(record.step_counts.keys() & record.weights.keys())
         if param.ndim > 1
     ]
-    need(matrices)
+    applies_if(matrices)
     seen: dict[tuple[float, ...], Tensor] = {}
     for param in sorted(matrices, key=record.weights.__getitem__):
         twin, name = seen.setdefault(digest(param), param), record.weights[param]
@@ -65,7 +69,7 @@ def independent(record: Record) -> Findings:
     rows = record.collected
     observations = record.observations(rows)[0]
     starts, later = observations[rows.first_step], observations[1:][rows.before_reset[:-1]]
-    need(len(starts) > 1 and MASK not in rows)
+    applies_if(len(starts) > 1 and MASK not in rows)
     is_random = len(later.unique(dim=0)) > 1 and not near(later, starts[:1]).all(-1).any()
     if is_random and near(starts, starts[:1]).all():
         yield SHARED_SEED(
@@ -75,7 +79,7 @@ def independent(record: Record) -> Findings:
 
 @note("rollout", 64)
 def _generators(record: Record, rollout: TensorDictBase) -> tuple[object, int | None]:
-    need(record.simulators)
+    applies_if(record.simulators)
     return generator_of(record.simulators[-1])
 
 
