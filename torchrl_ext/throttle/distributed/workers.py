@@ -15,9 +15,9 @@ from torchrl.collectors import BaseCollector, Collector, MultiCollector
 from torchrl.envs import set_exploration_type
 
 from torchrl_ext.common.findings import Refusal
+from torchrl_ext.fixes.abandoned_locks import free_locks
 from torchrl_ext.host.processes import is_unsynchronised, request_rollout, weight_answers
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.throttle.distributed.locks import free_locks
 
 POLL_SECONDS = 0.25  # how soon a blocked wait notices a dead worker, or the end of the run
 

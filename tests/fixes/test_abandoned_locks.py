@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrl_ext.throttle.distributed import locks
+from torchrl_ext.fixes import abandoned_locks
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(locks, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(abandoned_locks, "TIMEOUT_SECONDS", 0.05)
 
 
 def admits(lock):
@@ -38,8 +38,8 @@ def test_what_a_dead_process_held_is_freed_once(method):
         process.start()
         process.join()
     assert [admits(lock) for lock in held] == [0, 0, 0]
-    locks.free_locks([owner])
-    locks.free_locks([owner])
+    abandoned_locks.free_locks([owner])
+    abandoned_locks.free_locks([owner])
     assert [admits(lock) for lock in held] == [1, 1, 1]
 
 
@@ -47,5 +47,5 @@ def test_what_a_dead_process_held_is_freed_once(method):
 def test_what_the_learner_holds_is_left_alone(kind):
     owner = SimpleNamespace(lock=kind())
     with owner.lock, ThreadPoolExecutor(1) as watchdog:
-        watchdog.submit(locks.free_locks, [owner]).result()
+        watchdog.submit(abandoned_locks.free_locks, [owner]).result()
         assert admits(owner.lock) == 0
