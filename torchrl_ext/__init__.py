@@ -18,6 +18,8 @@ from torchrl_ext.update.update import FastUpdate
 from torchrl_ext.value.fast_gae import FastGAE
 from torchrl_ext.value.hooks import EpochValueHook, InLossValueHook, RolloutValueHook
 
+__version__ = "0.2.0"
+
 __all__ = [
     "EpisodeStatsHook",
     "EpochValueHook",

@@ -26,8 +26,12 @@ MAY_IMPORT = {
 }
 
 
+# These put the fixes in force, so they lie above fixes/, unlike the rest of loop/.
+ABOVE_FIXES = {PACKAGE / "loop/attachment.py", PACKAGE / "loop/hook.py"}
+
+
 def imports_of(package):
-    for file in (PACKAGE / package).rglob("*.py"):
+    for file in set((PACKAGE / package).rglob("*.py")) - ABOVE_FIXES:
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 assert not node.level

@@ -53,7 +53,7 @@ def test_format_3_goes_on_to_the_end_of_the_unbroken_run(name, tmp_path):
     torch.testing.assert_close(resumed, whole, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("module", ["loop.unsaved", "resume.hook"])
+@pytest.mark.parametrize("module", ["fixes.unsaved_state", "resume.hook"])
 def test_a_newer_format_is_refused(module, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"torchrl_ext.{module}.FORMAT_VERSION", 4)

@@ -23,7 +23,7 @@ def tapped_by(owner: object, name: str) -> Iterator[object]:
 
 
 class Taps:
-    """Attributes of single objects that shadow their methods, until ``remove`` is called."""
+    """Attributes of single objects that shadow their methods, until ``close`` is called."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -37,6 +37,6 @@ class Taps:
             self._undo.append(partial(attributes.pop, name, None))
         attributes[name] = _Tap(around, getattr(owner, name))
 
-    def remove(self) -> None:
+    def close(self) -> None:
         while self._undo:
             self._undo.pop()()

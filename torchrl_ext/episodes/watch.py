@@ -112,7 +112,7 @@ class _Follower:
         if self._users_hook is not None:
             self._users_hook()
         if self._collector.env is not self._env:
-            self.recording.taps.remove()
+            self.recording.taps.close()
             self._record(midway=True)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -120,7 +120,7 @@ class _Follower:
         return operator.getitem, ([self._users_hook], 0)
 
     def close(self) -> None:
-        self.recording.taps.remove()
+        self.recording.taps.close()
         if self._collector.pre_collect_hook is self:
             self._collector.pre_collect_hook = self._users_hook
 

@@ -1,146 +1,191 @@
-"""The one way in which hooks start and end: all of them plan, and only then is anything edited."""
+"""The one way in which hooks start and end: all of them plan, and only then is anything edited.
 
-from __future__ import annotations
+The first hook that is registered gives the trainer an ``Attachment``, which is three ops::
 
-from collections.abc import Callable
-from contextlib import ExitStack
+    setup            after every other setup op: read the facts, plan, review, apply the edits
+    pre_optim_steps  the same, for a direct call of optim_steps, which has no setup stage
+    shutdown         take the edits back
+
+So a refusal leaves the trainer as it was, and the order of registration changes no result.
+"""
+
+from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-from tensordict import TensorDictBase
-from torchrl.trainers import Trainer
+from torchrl.trainers import Trainer, TrainerHookBase
 
-from torchrl_ext.common.devices import moved
 from torchrl_ext.common.findings import already_said
-from torchrl_ext.host.collectors import LocalCollector
+from torchrl_ext.fixes import (
+    checkpoint_guard,
+    early_stopping,
+    evaluator_thread,
+    finished_run,
+    minibatch_device,
+    ray_trajectory_ids,
+)
 from torchrl_ext.host.processes import number_trajectories_apart
 from torchrl_ext.host.trainers import insert_op, ops_at, remove_op
-from torchrl_ext.loop.checkpoints import after_a_load
-from torchrl_ext.loop.edits import Add, Call, Edit, Override, Remove, apply
-from torchrl_ext.loop.facts import Facts, HookList, read_facts
+from torchrl_ext.loop.edits import Add, Remove, apply
+from torchrl_ext.loop.facts import Facts, read_facts
 from torchrl_ext.loop.finite import RolloutCheck
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.stock_hooks import beside_stock_hooks
+from torchrl_ext.loop.priority import Priority
 
-if TYPE_CHECKING:
-    from torchrl_ext.loop.hook import Hook
+Planner = Callable[[Facts], Plan]
 
 explained: WeakKeyDictionary[Trainer, list[str]] = WeakKeyDictionary()
 """What ``explain`` has printed about each trainer, and its next run need not say again."""
 
 
-class Attachment(HookList):
-    """A trainer's hooks, and the edits that are in force while it trains."""
+class Attachable(TrainerHookBase):
+    """What an ``Attachment`` asks of a hook. It calls the three methods in this order."""
+
+    _priority: ClassVar[Priority]
+    """Hooks that share a priority plan together: the first one is asked on behalf of all."""
+    _needs_finite_data = False
+    """Whether a rollout whose rewards or observations are not finite is to stop the run."""
+    ignore: Set[str] = frozenset()
+    """The names of the findings that the user means."""
+
+    def _running(self, facts: Facts) -> AbstractContextManager[object]:
+        """Return a context that is entered before any hook plans, and left when training ends."""
+        return nullcontext()
+
+    def _plan(self, hooks: Sequence[Any], facts: Facts) -> Plan:
+        """Return the plan of ``hooks``, of which this is the first, or raise a ``Refusal``.
+
+        It must change nothing, since ``explain`` calls it too.
+        """
+        raise NotImplementedError
+
+    def _review(self, facts: Facts, plans: Sequence[Plan]) -> None:
+        """Raise or warn of what the loop will do under all the plans, before any edit is made."""
+
+
+def _plan_finite_check(facts: Facts) -> Plan:
+    if not any(hook._needs_finite_data for hook in attached(facts)):  # noqa: SLF001
+        return Plan(edits=[])
+    # This follows the user's ops at batch_process, and comes before any hook stores a rollout.
+    check = partial(RolloutCheck(facts).check_collected, facts.trainer)
+    return Plan(edits=[Add("pre_steps_log", check, first=True)])
+
+
+_WITH_ANY_HOOK: tuple[Planner, ...] = (
+    minibatch_device.plan,
+    evaluator_thread.plan,
+    early_stopping.plan,
+    checkpoint_guard.plan,
+    ray_trajectory_ids.plan,
+    finished_run.plan,
+    _plan_finite_check,
+)
+"""These plan once for each run, ahead of the hooks."""
+
+
+class Attachment:
+    """A trainer's hooks, and the edits that are in force while it trains.
+
+    Attributes:
+        hooks: All that are registered, which is what ``Facts.hooks`` shows.
+        facts: The trainer as it was before the edits. None unless they are in force.
+        plans: Those that are in force.
+        started: The priorities of the hooks that have been in force, in this run or an earlier one.
+    """
 
     def __init__(self, facts: Facts) -> None:
         self._trainer = trainer = facts.trainer
-        number_trajectories_apart(facts.collector)  # background collection starts before setup
+        self.hooks: list[Attachable] = []
         self.facts: Facts | None = None
         self.plans: list[Plan] = []
-        self.started: set[int] = set()
-        self.hooks: list[Hook] = []
-        self._served: list[Hook] = []
+        self.started: set[Priority] = set()
+        self._in_force = 0  # how many of the hooks, from the first
         self._undo = ExitStack()
-        insert_op(trainer, "setup", None, self._wait_for_the_others)
+        trainer.torchrl_ext_hooks = self.hooks
+        number_trajectories_apart(facts.collector)  # background collection starts before setup
+        insert_op(trainer, "setup", None, self._queue_set_up)
         insert_op(trainer, "shutdown", 0, self._end)
-        if trainer.learner_backend == "local":  # a direct call of optim_steps has no setup stage
-            self._catch_up = insert_op(trainer, "pre_optim_steps", None, self._start)
+        if not facts.remote_learner:
+            self._direct_start = insert_op(trainer, "pre_optim_steps", None, self._start)
 
-    def add(self, hook: Hook) -> None:
+    def add(self, hook: Attachable) -> None:
+        """Add a hook. In the middle of a run, it comes into force before the next updates."""
         self.hooks.append(hook)
         if self.facts is not None:
             self._undo.push(apply(self._trainer, [Add("pre_optim_steps", self._start)]))
 
-    def planners(self) -> list[Callable[[Facts], Plan]]:
-        """One for each family of the hooks that are not in force yet, in a fixed order."""
-        planners = [partial(hooks[0]._plan, hooks) for hooks in self._waiting()]  # noqa: SLF001
-        return [*planners] if self._served else [_for_any_hook, *planners]
+    def planners(self) -> list[Planner]:
+        """Return a function for each plan that is not in force yet, in the order of the edits."""
+        planners: list[Planner] = [] if self._in_force else [*_WITH_ANY_HOOK]
+        for hooks in self._waiting():
+            planners.append(partial(hooks[0]._plan, hooks))  # noqa: SLF001
+        return planners
 
-    def _waiting(self) -> list[list[Hook]]:
-        waiting = sorted((x for x in self.hooks if x not in self._served), key=_priority)
+    def _waiting(self) -> list[list[Attachable]]:
+        """The hooks that are not in force yet, grouped by priority."""
+        waiting = sorted(self.hooks[self._in_force :], key=_priority)
         return [list(hooks) for _, hooks in groupby(waiting, _priority)]
 
-    def _wait_for_the_others(self) -> None:
-        """Other setup ops may still change the trainer, or fail, after which no op would run."""
+    def _queue_set_up(self) -> None:
+        """Join the end of the running setup stage.
+
+        Other setup ops may still change the trainer. Or they may fail, after which TorchRL runs no
+        shutdown op that could take the edits back.
+        """
         if ops_at(self._trainer, "setup")[-1].function != self._set_up:
             insert_op(self._trainer, "setup", None, self._set_up)
 
     def _set_up(self) -> None:
+        # Removing any op but the last would make the running stage skip its neighbour.
         last = ops_at(self._trainer, "setup")[-1]
         if last.function == self._set_up:
             remove_op(self._trainer, last)
         self._start(in_train=True)
 
     def _start(self, in_train: bool = False) -> None:
-        if len(self._served) == len(self.hooks):
+        """Bring all the waiting hooks into force or, if anything raises, none."""
+        if self._in_force == len(self.hooks):
             return
         facts = self.facts or read_facts(self._trainer)
+        leaders = [hooks[0] for hooks in self._waiting()]
         with ExitStack() as undo:
-            for hooks in self._waiting():
-                undo.enter_context(hooks[0]._running(facts))  # noqa: SLF001
-            plans = [planner(facts) for planner in self.planners()]
-            for plan in plans:
+            for hook in leaders:
+                undo.enter_context(hook._running(facts))  # noqa: SLF001
+            plans, edits = list(self.plans), []
+            for planner in self.planners():
+                plan = planner(facts)
                 if plan.needs_train and not in_train:
                     raise RuntimeError(plan.needs_train)
-            edits = [edit for plan in plans for edit in plan.edits]
+                plans.append(plan)
+                edits += plan.edits
             if in_train and not facts.remote_learner:
-                edits.append(Remove(self._catch_up))
+                edits.append(Remove(self._direct_start))  # it would cost time on every rollout
             already_said.extend(explained.pop(self._trainer, ()))
             undo.callback(already_said.clear)
-            for hooks in self._waiting():
-                hooks[0]._review(facts, self.plans + plans)  # noqa: SLF001
+            for hook in leaders:
+                hook._review(facts, plans)  # noqa: SLF001
             undo.push(apply(self._trainer, edits))
             self._undo.push(undo.pop_all())
-        self.facts, self.plans, self._served = facts, self.plans + plans, list(self.hooks)
+        self.facts, self.plans, self._in_force = facts, plans, len(self.hooks)
         self.started.update(map(_priority, self.hooks))
 
     def _end(self) -> None:
-        self.facts, self.plans, self._served = None, [], []
+        self.facts, self.plans, self._in_force = None, [], 0
         self._undo.close()
 
 
-def _for_any_hook(facts: Facts) -> Plan:
-    renumber = Call(partial(number_trajectories_apart, facts.collector))  # a checkpoint may undo it
-    edits = [*_to_the_loss(facts), *beside_stock_hooks(facts), *after_a_load(facts), renumber]
-    if any(hook._needs_finite_data for hook in attached(facts)):  # noqa: SLF001
-        # This follows the user's ops at batch_process, and comes before any hook stores a rollout.
-        check = partial(_check_rollout, facts.trainer, RolloutCheck(facts))
-        edits.append(Add("pre_steps_log", check, first=True))
-    return Plan(edits=edits + _nothing_if_finished(facts))
-
-
-def _check_rollout(trainer: Trainer, check: RolloutCheck, rollout: TensorDictBase | None) -> None:
-    if rollout is not None:
-        check(rollout, f"the rollout up to frame {trainer.collected_frames:,}")
-
-
-def _nothing_if_finished(facts: Facts) -> list[Edit]:
-    """The trainer looks at its count only after a rollout, so its collector has to yield none."""
-    is_finished = facts.trainer.collected_frames >= max(facts.trainer.total_frames, 1)
-    if is_finished and hasattr(facts.collector, "total_frames"):
-        # A VectorCollector takes no total below 1, and a RayCollector does not load its count.
-        total = 1 if isinstance(facts.collector, LocalCollector) else 0
-        return [Override(facts.collector, "total_frames", total)]
-    return []
-
-
-def _to_the_loss(facts: Facts) -> list[Edit]:
-    """Minibatches go to the loss's device after the user's ops, and before any hook's."""
-    if facts.device is None or facts.remote_learner:
-        return []
-    return [Add("process_optim_batch", partial(moved, device=facts.device))]
-
-
 def attachment_of(facts: Facts) -> Attachment | None:
+    """Return the trainer's attachment, or None if it has no hook of this package."""
     return next((op.owner for op in facts.at("setup") if isinstance(op.owner, Attachment)), None)
 
 
-def attached(facts: Facts) -> list[Hook]:
-    attachment = attachment_of(facts)
-    return attachment.hooks if attachment else []
+def attached(facts: Facts) -> Sequence[Attachable]:
+    """Return ``facts.hooks``, as what they are."""
+    return facts.hooks
 
 
-def _priority(hook: Hook) -> int:
+def _priority(hook: Attachable) -> Priority:
     return hook._priority  # noqa: SLF001

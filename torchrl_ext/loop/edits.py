@@ -1,18 +1,21 @@
-"""Changes to a trainer, as data. All of them are taken back when training ends."""
+"""Changes to a trainer, as data.
+
+A hook's plan is a list of these, so that it can be read by the rules and by ``explain`` before
+anything changes. All of them are taken back when training ends.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchrl.trainers import Trainer
 
+from torchrl_ext.common.override import Override
 from torchrl_ext.host.trainers import Op, insert_op, position, remove_op, restore_op
-
-_NOT_HELD = object()
 
 
 class Add(NamedTuple):
-    """Put an op at a stage: last, first, or just before another."""
+    """Put an op at a stage: last by default, or ``first``, or just ``before`` another op."""
 
     stage: str
     function: Callable[..., object]
@@ -21,6 +24,8 @@ class Add(NamedTuple):
 
 
 class Remove(NamedTuple):
+    """Take an op out. Several plans may remove the same one."""
+
     op: Op
 
 
@@ -31,55 +36,50 @@ class Call(NamedTuple):
     end: Callable[[], object] = lambda: None
 
 
-class Override:
-    """Give an attribute another value: the one given here, or those that an op sets later."""
-
-    def __init__(self, owner: object, name: str, value: object = _NOT_HELD) -> None:
-        self._owner, self._name, self._first = owner, name, value
-        self._own: Any = _NOT_HELD
-
-    @property
-    def is_held(self) -> bool:
-        return self._own is not _NOT_HELD
-
-    @property
-    def own(self) -> Any:
-        """The value that the user gave it."""
-        return self._own if self.is_held else getattr(self._owner, self._name)
-
-    def start(self) -> None:
-        if self._first is not _NOT_HELD:
-            self.set(self._first)
-
-    def set(self, value: object) -> None:
-        if self._own is _NOT_HELD:
-            self._own = getattr(self._owner, self._name)
-        setattr(self._owner, self._name, value)
-
-    def end(self) -> None:
-        if self.is_held:
-            setattr(self._owner, self._name, self._own)
-        self._own = _NOT_HELD
-
-
 Edit = Add | Remove | Call | Override
 
 
 def in_place_of(op: Op, function: Callable[..., object]) -> list[Edit]:
+    """Return the edits that have ``function`` run where ``op`` would."""
     return [Add(op.stage, function, before=op), Remove(op)]
 
 
 def apply(trainer: Trainer, edits: Sequence[Edit]) -> ExitStack:
-    """Make all the edits or none. Closing the result takes them back, the last one first."""
-    adds = [each for each in edits if isinstance(each, Add)]
+    """Make all the edits or, if one raises, none.
+
+    Ops are added first, so that those which they go ``before`` are still there. Then ops are
+    removed, and then the calls and overrides start. Edits of one kind keep their order.
+
+    Returns:
+        A stack whose ``close`` takes the edits back, the last one first.
+    """
+    removed: list[Op] = []
+    starting: list[Call | Override] = []
+    at_the_front: dict[str, int] = {}  # how many ops have been put first, by stage
     with ExitStack() as undo:
-        for add in [x for x in adds if not x.first] + [x for x in reversed(adds) if x.first]:
-            place = position(trainer, add.before) if add.before else 0 if add.first else None
-            undo.callback(remove_op, trainer, insert_op(trainer, add.stage, place, add.function))
-        for op in {id(x.op.entry): x.op for x in edits if isinstance(x, Remove)}.values():
-            undo.callback(restore_op, trainer, op, remove_op(trainer, op))
         for edit in edits:
-            if isinstance(edit, (Call, Override)):
-                edit.start()
-                undo.callback(edit.end)
+            if isinstance(edit, Add):
+                index = _index(trainer, edit, at_the_front)
+                op = insert_op(trainer, edit.stage, index, edit.function)
+                undo.callback(remove_op, trainer, op)
+            elif not isinstance(edit, Remove):
+                starting.append(edit)
+            elif edit.op not in removed:
+                removed.append(edit.op)
+        for op in removed:
+            undo.callback(restore_op, trainer, op, remove_op(trainer, op))
+        for edit in starting:
+            edit.start()
+            undo.callback(edit.end)
         return undo.pop_all()
+
+
+def _index(trainer: Trainer, add: Add, at_the_front: dict[str, int]) -> int | None:
+    """Where the op goes in its stage. None is the end."""
+    if add.before:
+        return position(trainer, add.before)
+    if not add.first:
+        return None
+    index = at_the_front.get(add.stage, 0)
+    at_the_front[add.stage] = index + 1
+    return index

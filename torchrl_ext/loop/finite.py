@@ -1,13 +1,19 @@
-"""Stop a run at a number that is NaN or infinite, before it is stored, trained on or saved."""
+"""Stop a run at a number that is NaN or infinite, before it is stored, trained on or saved.
+
+One such reward makes every parameter NaN within an update, and the next saves would then replace
+the good checkpoints. The checks run on every rollout, so they first look at a tensor's sum alone.
+"""
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
+from torchrl.trainers import Trainer
 
 from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.rollouts import DONE, next_key, path_of, real_rows
@@ -30,15 +36,20 @@ def check_finite(
 ) -> None:
     """Raise for the first of ``keys`` whose tensor is not finite, and name its earliest such row.
 
-    ``where`` names ``data`` in the error. ``unread`` marks the rows of a key that may hold
-    anything, with a tensor of the shape ``data.batch_size``.
+    Args:
+        data: A rollout or a minibatch. Keys that it lacks are passed over.
+        keys: Those to check, in the order of their causes.
+        where: What the error calls ``data``.
+        unread: Gives, for a key, the mask of the rows that may hold anything. Its shape is
+            ``data.batch_size``.
     """
     for key in keys:
-        entry = data.get(key, None)
-        if not isinstance(entry, Tensor) or is_finite(entry):
+        tensor = data.get(key, None)
+        if not isinstance(tensor, Tensor) or is_finite(tensor):
             continue
-        rows = entry.reshape(*data.batch_size, -1)
-        bad, ignored = ~rows.isfinite(), unread(key)
+        rows = tensor.reshape(*data.batch_size, -1)
+        bad = ~rows.isfinite()
+        ignored = unread(key)
         if ignored is not None:
             bad[ignored] = False
         if places := bad.nonzero().tolist():
@@ -51,8 +62,10 @@ def check_finite(
 
 
 def check_weights(loss: object) -> None:
-    """Raise if a parameter that is trained is not finite."""
-    for name, param in loss.named_parameters() if isinstance(loss, nn.Module) else ():
+    """Raise if a trained parameter of ``loss`` is not finite. A plain function has none."""
+    if not isinstance(loss, nn.Module):
+        return
+    for name, param in loss.named_parameters():
         is_trained = param.requires_grad and not (param.is_meta or nn.parameter.is_lazy(param))
         if is_trained and not param.isfinite().all():
             raise RuntimeError(
@@ -70,40 +83,61 @@ class RolloutCheck:
 
     def __init__(self, facts: Facts) -> None:
         self._rewards = [_BEFORE_N_STEP, *map(next_key, keys_read(facts.loss, "reward"))]
-        # A loss keeps the networks that it has made functional outside its modules.
-        holders = [facts.policy, facts.loss, *getattr(facts.loss, "__dict__", {}).values()]
-        # Its own in_keys are made up on demand, which can build a value estimator.
-        self._read = {
-            path_of(key)[0]
-            for network in chain(*map(modules_of, holders))
-            if isinstance(network, TensorDictModuleBase) and not isinstance(network, LossModule)
-            for key in getattr(network, "in_keys", ())
-        }
-        self._keys: list[NestedKey] = []
+        self._network_inputs = _network_inputs(facts)
+        self._keys: list[NestedKey] = []  # found in the first rollout
 
     def __call__(self, rollout: TensorDictBase, where: str = "a rollout") -> None:
+        """Raise if ``rollout`` is not finite. ``where`` is what the error calls it."""
+        if not self._is_finite(rollout):
+            check_finite(rollout, self._keys, where, partial(self._unread, rollout))
+
+    def check_collected(self, trainer: Trainer, rollout: TensorDictBase | None) -> None:
+        """The same as an op of the trainer, which has no rollout if its collector stores them."""
+        if rollout is not None and not self._is_finite(rollout):
+            self(rollout, f"the rollout up to frame {trainer.collected_frames:,}")
+
+    def _is_finite(self, rollout: TensorDictBase) -> bool:
+        """The quick test, which is all that a sound rollout pays for."""
         if not self._keys:
             self._keys = self._find_keys(rollout)
-        check_finite(rollout, self._keys, where, lambda key: self._unread(rollout, key))
+        for key in self._keys:
+            tensor = rollout.get(key, None)
+            if tensor is not None and not is_finite(tensor):
+                return False
+        return True
 
     def _find_keys(self, rollout: TensorDictBase) -> list[NestedKey]:
-        observed = [
+        observations = [
             key
-            for key, entry in rollout.get("next", rollout).items(True, True)
-            if path_of(key)[0] in self._read and entry.is_floating_point()
+            for key, tensor in rollout.get("next", rollout).items(True, True)
+            if path_of(key)[0] in self._network_inputs and tensor.is_floating_point()
         ]
-        keys = [*self._rewards, *map(next_key, observed), *observed]
-        return [key for key in keys if key in rollout]
+        # A bad observation is a step's next one first, unless it comes from a reset.
+        keys = [*self._rewards, *map(next_key, observations), *observations]
+        return [key for key in keys if isinstance(rollout.get(key, None), Tensor)]
 
     def _unread(self, rollout: TensorDictBase, key: NestedKey) -> Tensor:
         """Padding, and the observation after an episode's end, which TorchRL may set to NaN."""
 
-        def any_of(flags: Tensor) -> Tensor:
+        def by_row(flags: Tensor) -> Tensor:
             return flags.reshape(*rollout.batch_size, -1).any(-1)
 
-        unread = any_of(rollout.get(DONE))
-        if "steps_to_next_obs" in rollout:  # the end may lie at the far side of the window
-            unread = unread | any_of(rollout.get("steps_to_next_obs") > 1)
-        unread = unread & (path_of(key)[0] == "next" and key not in self._rewards)
+        has_ended = by_row(rollout.get(DONE))
+        if "steps_to_next_obs" in rollout:  # the end may lie at the far side of an n-step window
+            has_ended = has_ended | by_row(rollout.get("steps_to_next_obs") > 1)
+        is_next_observation = path_of(key)[0] == "next" and key not in self._rewards
+        unread = has_ended & is_next_observation
         real = real_rows(rollout)
         return unread if real is None else unread | ~real
+
+
+def _network_inputs(facts: Facts) -> set[str]:
+    """The top-level keys that the policy and the loss's networks read."""
+    # A loss keeps the networks that it has made functional outside its modules.
+    holders = [facts.policy, facts.loss, *getattr(facts.loss, "__dict__", {}).values()]
+    inputs: set[str] = set()
+    for network in chain.from_iterable(map(modules_of, holders)):
+        # A loss makes up its in_keys on demand, which can build a value estimator.
+        if isinstance(network, TensorDictModuleBase) and not isinstance(network, LossModule):
+            inputs.update(path_of(key)[0] for key in getattr(network, "in_keys", ()))
+    return inputs

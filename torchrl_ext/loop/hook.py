@@ -1,36 +1,45 @@
-"""What every hook does when it is registered, and when its state is loaded."""
+"""The base class of this package's hooks, and the refusals that several of them share.
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+``register`` only refuses what is plainly wrong, and adds the hook to the trainer's ``Attachment``.
+The trainer is edited when training starts, from the plan that the hook's ``_plan`` returns.
+
+Features do not import each other. Where one has to recognise another's hook or stepper, it does so
+by one of the small base classes here.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
-from torchrl.trainers import Trainer, TrainerHookBase
+from torchrl.objectives import llm
+from torchrl.trainers import Trainer
 
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import check_format
-from torchrl_ext.loop.attachment import Attachment, attached, attachment_of
-from torchrl_ext.loop.checkpoints import Checked, guard
+from torchrl_ext.fixes.checkpoint_guard import guard_checkpoint
+from torchrl_ext.loop.attachment import Attachable, Attachment, attachment_of
+from torchrl_ext.loop.checkpoints import CheckedState
 from torchrl_ext.loop.edits import Edit, Override
 from torchrl_ext.loop.facts import Facts, read_facts
-from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 
 FORMAT_VERSION = 1
 
+_TOKEN_LOSSES = (llm.GRPOLoss, llm.SFTLoss, llm.DistillationLoss, llm.RewardModelLoss)
 
-class Hook(Checked, TrainerHookBase):
-    """A hook of this package. Unless it says otherwise, its state is only a format version."""
 
-    _priority: ClassVar[Priority]
+class Hook(CheckedState, Attachable):
+    """A hook of this package.
+
+    A subclass sets ``_name`` and ``_priority``, and writes ``_plan``. If it has state, it also sets
+    ``_is_saved``, and extends ``state_dict``, ``load_state_dict`` and ``_check_state``.
+    """
+
     _name: ClassVar[str]
+    """Its default name in checkpoints. A trainer takes one hook of each name."""
     _may_join_late = True
+    """Whether it may be registered once a hook of its priority has started."""
     _is_saved = False
     """If not, a checkpoint has no trace of the hook, and loads with it or without."""
-    _needs_finite_data = False
-    """Whether a rollout whose rewards or observations are not finite is to stop the run."""
-    ignore: Set[str] = frozenset()
-    """The names of the findings that the user means."""
 
     def __init__(self) -> None:
         self._trainer: Trainer = None
@@ -48,14 +57,15 @@ class Hook(Checked, TrainerHookBase):
         if self._trainer is not None:
             raise ValueError("this hook is already registered. Build one for each trainer.")
         facts = read_facts(trainer)
-        usual, attachment = self._admit(facts), attachment_of(facts)
+        default_name = self._admit(facts)
+        attachment = attachment_of(facts)
         if attachment and self._priority in attachment.started and not self._may_join_late:
             raise ValueError(
                 f"training has started. Register {type(self).__name__} before train()."
             )
         if self._is_saved:
-            trainer.register_module(name or usual, self)
-            guard(trainer)
+            trainer.register_module(name or default_name, self)
+            guard_checkpoint(trainer)
         self._trainer = trainer
         (attachment or Attachment(facts)).add(self)
 
@@ -67,23 +77,12 @@ class Hook(Checked, TrainerHookBase):
         """Restore what :meth:`state_dict` saved, or raise and change nothing."""
         self._check_state(state_dict)
 
-    def _running(self, facts: Facts) -> AbstractContextManager[object]:
-        """What is entered before any hook plans, and left when training ends."""
-        return nullcontext()
-
-    def _plan(self, family: Sequence[Any], facts: Facts) -> Plan:
-        """Return the edits for ``family``, of which this is the first, or raise. Change nothing."""
-        raise NotImplementedError
-
-    def _review(self, facts: Facts, plans: Sequence[Plan]) -> None:
-        """Raise or warn of what the loop will do with these plans, before any edit is made."""
-
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         check_format(state_dict, type(self).__name__, FORMAT_VERSION)
 
     def _admit(self, facts: Facts) -> str:
         """Refuse a trainer that is plainly wrong for the hook, and return the default name."""
-        if any(getattr(each, "_name", None) == self._name for each in attached(facts)):
+        if any(getattr(hook, "_name", None) == self._name for hook in facts.hooks):
             raise ValueError(
                 f"the trainer already has a {type(self).__name__}, and takes only one."
             )
@@ -91,22 +90,10 @@ class Hook(Checked, TrainerHookBase):
 
 
 class EstimatingHook(Hook):
-    """A hook that makes its trainer learn from advantages, perhaps by an estimator of its own."""
+    """A hook that makes its trainer learn from advantages."""
 
     _estimator: object
-
-
-class Previewer:
-    """A stepper that can show an update's loss before any weight moves, at no extra cost."""
-
-    def preview(
-        self, trainer: Trainer, batch: TensorDictBase, accept: Callable[[TensorDictBase], bool]
-    ) -> bool:
-        """Return whether the loss's entries were accepted. If so, the next step goes on from them.
-
-        Otherwise, and if it cannot show them, all is as it was.
-        """
-        raise NotImplementedError
+    """The estimator that the user passed, or None if the hook adopts the trainer's."""
 
 
 class SyncingHook(Hook):
@@ -115,13 +102,29 @@ class SyncingHook(Hook):
     _interval: tuple[int, str]
 
 
+class Previewer:
+    """A stepper that can show an update's loss before any parameter moves, at no extra cost."""
+
+    def preview(
+        self, trainer: Trainer, batch: TensorDictBase, accept: Callable[[TensorDictBase], bool]
+    ) -> bool:
+        """Compute the loss on the minibatch ``batch``, and show its output to ``accept``.
+
+        Returns:
+            Whether it was accepted. If so, the next step goes on from that output. Otherwise, and
+            if the stepper cannot show it, all is as it was.
+        """
+        raise NotImplementedError
+
+
 def tell_collector(facts: Facts, *, on_policy: bool) -> list[Edit]:
-    """Say what kind of run this is to a ``VectorCollector`` that its user has not told."""
-    is_open = getattr(facts.collector, "on_policy", False) is None
-    return [Override(facts.collector, "on_policy", on_policy)] if is_open else []
+    """Return the edit that sets a ``VectorCollector``'s ``on_policy``, if its user has not."""
+    is_unset = getattr(facts.collector, "on_policy", False) is None
+    return [Override(facts.collector, "on_policy", on_policy)] if is_unset else []
 
 
 def check_local(facts: Facts) -> None:
+    """Refuse a trainer whose updates are made in another process."""
     if facts.remote_learner:
         raise Refusal(
             f"learner_backend={facts.trainer.learner_backend!r} runs its updates out of this "
@@ -131,7 +134,9 @@ def check_local(facts: Facts) -> None:
 
 
 def check_no_accumulation(facts: Facts) -> None:
-    if (steps := facts.accumulation) != 1:
+    """Refuse a stepper that accumulates gradients, for a hook that counts its calls as updates."""
+    steps = facts.accumulation
+    if steps != 1:
         raise Refusal(
             f"the stepper has gradient_accumulation_steps={steps}",
             so=f"only one of its calls in {steps} would be a real update",
@@ -140,10 +145,10 @@ def check_no_accumulation(facts: Facts) -> None:
 
 
 def check_not_on_tokens(facts: Facts, hook: str) -> None:
-    lineage = type(facts.loss).__mro__
-    if any(each.__module__.startswith("torchrl.objectives.llm") for each in lineage):
+    """Refuse the loss of a language model. ``hook`` is what the error calls the hook."""
+    if isinstance(facts.loss, _TOKEN_LOSSES):
         raise Refusal(
-            f"{lineage[0].__name__} scores the tokens of a language model, and {hook} works on the "
-            "steps of an environment",
+            f"{type(facts.loss).__name__} scores the tokens of a language model, and {hook} works "
+            "on the steps of an environment",
             fix="Remove the hook.",
         )

@@ -1,4 +1,8 @@
-"""What hooks plan to do: their edits, and the loop that these make, for the rules to read."""
+"""What hooks plan to do: their edits, and the loop that these will make.
+
+The rules and ``explain`` read the plans of all hooks. The kinds of plan are defined here, below the
+features that make them, so that no feature has to import another.
+"""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -16,13 +20,18 @@ from torchrl_ext.loop.n_step import NStep
 
 @dataclass(kw_only=True)
 class Plan:
-    """What the hooks of one family want. A subclass adds what the rules and ``explain`` read."""
+    """What the hooks of one priority want. A subclass adds what the rules and ``explain`` read."""
 
     edits: list[Edit]
     fixes: list[str] = field(default_factory=list)
     """The workarounds from ``fixes/`` that these edits put in force, each in one sentence."""
     needs_train: str = ""
     """If the hooks cannot serve a direct call of ``optim_steps``, the error that says so."""
+
+
+def workaround(sentence: str, edits: list[Edit], *, needed: bool) -> Plan:
+    """Return the plan of a workaround from ``fixes/``, which is empty unless it is ``needed``."""
+    return Plan(edits=edits, fixes=[sentence]) if needed else Plan(edits=[])
 
 
 @dataclass
@@ -32,8 +41,11 @@ class Estimation:
     source: EstimatorSource
     per: Per
     hooked: bool = False
+    """Whether a value hook runs it."""
     reaches_loss: bool = True
+    """Whether its advantages are the ones that the loss trains on."""
     takes_normalization: bool = False
+    """Whether the hook normalises the advantages in place of the loss."""
 
 
 @dataclass(kw_only=True)
@@ -59,7 +71,9 @@ class ResumePlan(Plan):
 
     directory: Path
     every: int
+    """The transitions from one save to the next."""
     latest: Path | None
+    """The save that the run will go on from, if there is one."""
     obstacle: str | None
     """Why a resumed run will start new episodes, if it will."""
 
@@ -71,13 +85,15 @@ class Schedule(Protocol):
     def learning_starts(self) -> int: ...
 
     @property
-    def updates_per_transition(self) -> Fraction: ...
+    def updates_per_transition(self) -> Fraction | None:
+        """None if transitions alone do not fix it, as with so many updates per episode.
+
+        The methods below are then not to be called.
+        """
 
     def updates_due(self, transitions: int) -> int: ...
 
     def transition_of(self, update: int) -> int: ...
-
-    def most_updates_in(self, transitions: int) -> int: ...
 
 
 class Interval(NamedTuple):
@@ -96,6 +112,10 @@ class PacingPlan(Plan):
     updaters: list[TargetNetUpdater]
     stores: bool
     """Whether the hooks store each transition."""
+    description: str = ""
+    """When the throttle makes updates, in words."""
+    tolerance: int | None = None
+    """The most updates that background collection may run ahead."""
     obstacle: Finding | None = None
     """Why a target sync without a throttle leaves the storing to TorchRL."""
     remote_n_steps: list[NStep] = field(default_factory=list)

@@ -29,7 +29,7 @@ from torchrl_ext.resume.replay import Replay
 _PLAIN = (Wrapper, VectorWrapper, SyncVectorEnv, CartPoleVectorEnv)
 
 
-def obstacle(facts: Facts, replay: bool | None) -> str | None:
+def fallback_reason(facts: Facts, replay: bool | None) -> str | None:
     """Say why a resumed run will start new episodes, if that is known beforehand."""
     if replay is False:
         return "the hook has replay=False"

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from torchrl.checkpoint import Checkpoint
 
 from torchrl_ext.common.findings import Refusal, warn
-from torchrl_ext.loop.checkpoints import FIRST, damaged_file
+from torchrl_ext.fixes.checkpoint_guard import FIRST_COMPONENT, damaged_file
 
 
 @contextmanager
@@ -70,5 +70,5 @@ def _damage(save: Path) -> str | None:
     if save.is_file():
         with zipfile.ZipFile(save) as archive:
             return archive.testzip()
-    has_checksums = FIRST in Checkpoint.manifest(save)["components"]
+    has_checksums = FIRST_COMPONENT in Checkpoint.manifest(save)["components"]
     return damaged_file(save) if has_checksums else None

@@ -6,8 +6,8 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
 from torchrl_ext.common.rollouts import real_rows
+from torchrl_ext.fixes.epsilon_on_resume import resume_exploration
 from torchrl_ext.host.trainers import past_updates, trim_log_history
-from torchrl_ext.loop.checkpoints import resume_exploration
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.finite import check_weights
 from torchrl_ext.loop.plans import Interval

@@ -1,7 +1,10 @@
-"""The state that TorchRL leaves out of a checkpoint, and that outlasts an episode.
+"""Save the state that outlasts an episode, and that TorchRL leaves out of a checkpoint.
 
-That is the statistics of running normalisers, wherever the environments run, and the transitions
-that an n-step transform is holding back.
+TorchRL's fault: a collector saves only the outermost transforms of its environment, and a buffer
+only the rows that it has stored. So a resumed run loses the statistics of Gymnasium's running
+normalisers and of inner transforms, and the transitions that an n-step transform is holding back.
+
+:mod:`~torchrl_ext.fixes.checkpoint_guard` puts this state into each checkpoint.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,36 +29,40 @@ from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.n_step import n_steps_of
 from torchrl_ext.loop.replay import is_remote
 
+FIX = "Checkpoints also hold running normalisers, and what n-step transforms hold back."
+
 FORMAT_VERSION = 3  # checkpoints of formats 1 and 2 have none of this
 
 Result = TypeVar("Result")
+Normalizer = RunningMeanStd | TransformedEnv
 Statistics = list[tuple[str, Mapping[str, object]]]
 """The name and the state of each normaliser in one process."""
 
 
-class Unsaved(TypedDict):
+class UnsavedState(TypedDict):
+    """Plain data and tensors, which load with ``weights_only=True``."""
+
     format_version: int
     normalizers: list[Statistics]
+    """For each process of the collector."""
     held_back: list[Rows | None]
+    """For each n-step transform of the buffer."""
 
 
-def unsaved_state(facts: Facts) -> Unsaved:
-    """Gather the state, as plain data and tensors."""
-    return Unsaved(
+def gather(facts: Facts) -> UnsavedState:
+    """Read the state from the buffer, and from the environments in every process."""
+    return UnsavedState(
         format_version=FORMAT_VERSION,
-        normalizers=in_each_process(_with_normalizers(facts), _statistics),
+        normalizers=in_each_process(_collector_to_save(facts), _statistics),
         held_back=_on_the_buffer(facts, _held_back),
     )
 
 
-def check_unsaved(facts: Facts, state: Unsaved) -> None:
-    """Raise unless the environments have the normalisers that were saved."""
+def check(facts: Facts, state: UnsavedState) -> None:
+    """Raise unless the environments have the normalisers that ``state`` was gathered from."""
     check_format(state, "the trainer", FORMAT_VERSION)
-    found = in_each_process(_with_normalizers(facts), _statistics)
-    was, now = (
-        [name for process in statistics for name, _ in process]
-        for statistics in (state["normalizers"], found)
-    )
+    was = _names(state["normalizers"])
+    now = _names(in_each_process(_collector_to_save(facts), _statistics))
     if was != now:
         raise Refusal(
             f"the run was saved with the normalisers {was}, and its environments now have {now}",
@@ -64,11 +71,11 @@ def check_unsaved(facts: Facts, state: Unsaved) -> None:
         )
 
 
-def load_unsaved(facts: Facts, state: Unsaved) -> None:
-    """Restore what :func:`unsaved_state` gave, once the collector and the buffer are loaded."""
+def restore(facts: Facts, state: UnsavedState) -> None:
+    """Restore what :func:`gather` gave, once the collector and the buffer are loaded."""
     if any(state["normalizers"]):  # without any, the number of workers may have changed
-        deal_to_processes(_with_normalizers(facts), _load_statistics, state["normalizers"])
-    _on_the_buffer(facts, partial(_hold_back, state["held_back"]))
+        deal_to_processes(_collector_to_save(facts), _load_statistics, state["normalizers"])
+    _on_the_buffer(facts, partial(_load_held_back, state["held_back"]))
 
 
 def start_new_episodes(facts: Facts) -> None:
@@ -78,7 +85,7 @@ def start_new_episodes(facts: Facts) -> None:
     a stack of frames would hold some of the old episode's.
     """
     _on_the_buffer(facts, _truncate_held_back)
-    in_each_process(_idle_collector(facts), _reset)
+    in_each_process(_idle_collector(facts), _reset_collector)
 
 
 def _idle_collector(facts: Facts) -> object:
@@ -86,48 +93,61 @@ def _idle_collector(facts: Facts) -> object:
     return None if facts.trainer.async_collection else facts.collector
 
 
-def _with_normalizers(facts: Facts) -> object:
-    """A ``VectorCollector`` saves its own."""
+def _collector_to_save(facts: Facts) -> object:
+    """A ``VectorCollector`` saves its normalisers itself."""
     return None if isinstance(facts.collector, LocalCollector) else _idle_collector(facts)
 
 
-def _reset(parts: Sequence[object]) -> None:
-    if isinstance(parts[0], (Collector, LocalCollector)):
+def _reset_collector(parts: Sequence[object]) -> None:
+    if isinstance(parts[0], (Collector, LocalCollector)):  # and not the worker of an environment
         parts[0].reset()
 
 
-def _normalizers(parts: Sequence[object]) -> list[tuple[str, RunningMeanStd | TransformedEnv]]:
+def _normalizers(parts: Sequence[object]) -> list[tuple[str, Normalizer]]:
     """Gymnasium's running statistics, and the transforms beneath those that a collector saves."""
     outermost = vars(parts[0]).get("env")
-    found: list[tuple[str, RunningMeanStd | TransformedEnv]] = []
+    found: list[tuple[str, Normalizer]] = []
     for part in parts:
-        found += [pair for pair in vars(part).items() if isinstance(pair[1], RunningMeanStd)]
+        for name, value in vars(part).items():
+            if isinstance(value, RunningMeanStd):
+                found.append((name, value))
         if isinstance(part, TransformedEnv) and part is not outermost and part.state_dict():
             found.append(("transform", part))
     return found
+
+
+def _names(by_process: list[Statistics]) -> list[str]:
+    return [name for statistics in by_process for name, _ in statistics]
 
 
 def _statistics(parts: Sequence[object]) -> Statistics:
     return [(name, _state_of(normalizer)) for name, normalizer in _normalizers(parts)]
 
 
-def _state_of(normalizer: RunningMeanStd | TransformedEnv) -> Mapping[str, object]:
-    if isinstance(normalizer, RunningMeanStd):
-        arrays = {"mean": torch.tensor(normalizer.mean), "var": torch.tensor(normalizer.var)}
-        return arrays | {"count": float(normalizer.count)}
-    return normalizer.state_dict()
+def _state_of(normalizer: Normalizer) -> Mapping[str, object]:
+    if not isinstance(normalizer, RunningMeanStd):
+        return normalizer.state_dict()
+    return {
+        "mean": torch.tensor(normalizer.mean),
+        "var": torch.tensor(normalizer.var),
+        "count": float(normalizer.count),
+    }
 
 
 def _load_statistics(parts: Sequence[object], saved: Statistics) -> None:
     for (_, normalizer), (_, state) in zip(_normalizers(parts), saved, strict=True):
         if isinstance(normalizer, RunningMeanStd):
-            mean, var = (torch.as_tensor(state[key]).numpy().copy() for key in ("mean", "var"))
-            vars(normalizer).update(mean=mean, var=var, count=state["count"])
+            vars(normalizer).update(
+                mean=torch.as_tensor(state["mean"]).numpy().copy(),
+                var=torch.as_tensor(state["var"]).numpy().copy(),
+                count=state["count"],
+            )
         else:  # in place, since workers may share one set of statistics
             normalizer.load_state_dict(fill(normalizer.state_dict(), state))
 
 
 def _on_the_buffer(facts: Facts, function: Callable[[ReplayBuffer], list[Result]]) -> list[Result]:
+    """Call ``function`` on the buffer, in the process that holds it."""
     if is_remote(facts.buffer):
         return ask_ray_buffer(facts.buffer, function)
     return function(facts.buffer) if isinstance(facts.buffer, ReplayBuffer) else []
@@ -138,16 +158,16 @@ def _held_back(buffer: ReplayBuffer) -> list[Rows | None]:
     return [None if rows is None else rows_state(rows) for rows in held]
 
 
-def _hold_back(saved: list[Rows | None], buffer: ReplayBuffer) -> list[None]:
+def _load_held_back(saved: list[Rows | None], buffer: ReplayBuffer) -> list[None]:
     for n_step, state in zip(n_steps_of(buffer), saved, strict=False):
-        hold_back(n_step, state and rows_from(state))
+        hold_back(n_step, None if state is None else rows_from(state))
     return []
 
 
 def _truncate_held_back(buffer: ReplayBuffer) -> list[None]:
     for rows in map(held_back_rows, n_steps_of(buffer)):
         if rows is not None:
-            last = torch.zeros(rows.batch_size, dtype=torch.bool)
-            last[..., -1] = True
-            truncate(rows, last)
+            is_last_step = torch.zeros(rows.batch_size, dtype=torch.bool)
+            is_last_step[..., -1] = True
+            truncate(rows, is_last_step)
     return []
