@@ -124,7 +124,7 @@ def steps_made(env):
 def test_off_policy_nothing_is_dropped_however_the_weights_change_or_the_lead_grows(
     rows, monkeypatch
 ):
-    monkeypatch.setattr(collector_module, "LONG_LEAD", 30)
+    monkeypatch.setattr(collector_module, "LONG_BACKLOG", 30)
     env, policy, rollouts = uneven(), gyms.policy(), []
     collector = VectorCollector(env, policy, frames_per_batch=rows, on_policy=False)
     with pytest.warns(UserWarning, match="over 30 steps ahead"):

@@ -1,34 +1,43 @@
-"""Make the rollouts of a stock collector, with its policy and its transforms on tapes."""
+"""Make the rollouts of a stock collector, with its policy and its transforms traced.
+
+This follows ``Collector.rollout`` step by step. ``layers`` steps the environment, and ``host`` has
+the pieces of TorchRL's own loop that are called here.
+"""
 
 import operator
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import set_exploration_type
 
-from torchrl_ext.collect.entries import Entries, build, flatten, is_plain, stack
-from torchrl_ext.collect.layers import Transformed, Untouched, given_to, layer_for, like, within
-from torchrl_ext.collect.stage import Loop, Stage
+from torchrl_ext.collect.arrays import Arrays, any_set, fits_an_array, flatten, to_tensordict
+from torchrl_ext.collect.buffer import RolloutBuffer
+from torchrl_ext.collect.layers import StockLayer, for_env, layer_for
+from torchrl_ext.collect.traced_function import StepMonitor, TracedFunction
 from torchrl_ext.common.findings import warn
 from torchrl_ext.host import collectors, steps
 from torchrl_ext.loop.facts import CollectorProxy
 
 
 class FastCollector(CollectorProxy, Collector):
-    """A collector with the very attributes of ``original``, whose rollouts an engine makes."""
+    """A collector with the very attributes of ``original``, whose rollouts an engine makes.
+
+    The two share one ``__dict__``, so that there is one state, and the user can go on using either.
+    """
 
     __slots__ = ("engine", "original")
     engine: "Engine"
 
     @classmethod
     def of(cls, original: Collector, name: str) -> "FastCollector":
-        view = collectors.view_of(original, cls)
-        view.original, view.engine = original, Engine(original, name)
-        return view
+        """Return the proxy of ``original``. Its warnings start with ``name``."""
+        proxy = collectors.view_of(original, cls)
+        proxy.original = original
+        proxy.engine = Engine(original, name)
+        return proxy
 
     def rollout(self) -> TensorDictBase:
         return self.engine.rollout(super().rollout)
@@ -42,101 +51,137 @@ class FastCollector(CollectorProxy, Collector):
 
 
 class Engine:
-    """Keeps nothing from one rollout to the next but tapes: all state stays the collector's."""
+    """Keeps nothing from one rollout to the next but traces: all state stays the collector's.
+
+    As in TorchRL, the *carrier* is what a step starts from: the observation, and any state.
+    """
 
     def __init__(self, collector: Collector, name: str) -> None:
-        self._collector, self._loop = collector, Loop(name)
-        self._marks: list[object] = []
-        self._acting: object = None
-        self._told: set[str] = set()
-        self._obstacle: str | None = "it was shut down before its first rollout"
+        self._collector = collector
+        self._monitor = StepMonitor(name)
+        self._policy_identity: object = None
+        self._env_identity: list[object] = []
+        self._reasons_given: set[str] = set()
+        self._fallback_reason: str | None = "it was shut down before its first rollout"
 
-    def reasons(self) -> dict[str, str | None]:
-        """For each part, why it runs as TorchRL's own code, if it does."""
+    def fallback_reasons(self) -> dict[str, str | None]:
+        """For each part of the collection, say why it runs as TorchRL's own code, or give None."""
         # A collector that is shut down has deleted its environment, so the last rollout counts.
-        if not (self._collector.closed or self._find_obstacle()):
-            self._refresh()
-        if self._obstacle:
-            return {"the collector": self._obstacle}
-        found, layers = {"the policy": self._policy.why_eager()}, list(within(self._layer))
-        if not self._takes_apart:
-            name = type(self._env).__name__
-            return found | {"the environment": f"{name} steps in a way of its own"}
-        if stages := [x for each in layers if isinstance(each, Transformed) for x in each.stages]:
-            found["the transform"] = next(filter(None, map(Stage.why_eager, stages)), None)
-        for each in layers:
-            if isinstance(each, Untouched):
-                name = type(each.env).__name__
-                found["the environment"] = f"{name} is not a plain wrapper of Gymnasium's"
-        return found
+        if not self._collector.closed:
+            self._prepare()
+        if self._fallback_reason:
+            return {"the collector": self._fallback_reason}
+        reasons = {"the policy": self._policy.fallback_reason()}
+        if not self._steps_by_layers:
+            reasons["the environment"] = f"{type(self._env).__name__} steps in a way of its own"
+            return reasons
+        for part, reason in self._layer.fallback_reasons():
+            reasons[part] = reasons.get(part) or reason
+        return reasons
 
     @torch.no_grad()
-    def rollout(self, stock: Callable[[], TensorDictBase]) -> TensorDictBase:
-        """Make a rollout, or have ``stock`` make it."""
-        collector, loop = self._collector, self._loop
-        if reason := self._find_obstacle():
-            if reason not in self._told:
-                self._told.add(reason)
-                warn(f"{loop.name}: the collector runs eagerly, because {reason}.")
-            return stock()
+    def rollout(self, stock_rollout: Callable[[], TensorDictBase]) -> TensorDictBase:
+        """Make a rollout, or have ``stock_rollout`` make it if this one has to be TorchRL's own."""
+        collector = self._collector
+        self._prepare()
+        if reason := self._fallback_reason:
+            if reason not in self._reasons_given:
+                self._reasons_given.add(reason)
+                warn(f"{self._monitor.name}: the collector runs eagerly, because {reason}.")
+            return stock_rollout()
         if collector.pre_collect_hook is not None:
             collector.pre_collect_hook()
-            if collectors.own_rollout(collector):  # the hook may have changed any setting
+            self._prepare()  # the hook may have changed any setting
+            if self._fallback_reason:
                 with collectors.without_pre_collect_hook(collector):
-                    return stock()
+                    return stock_rollout()
         collectors.begin_rollout(collector)
-        self._refresh()
+        with set_exploration_type(collector.exploration_type):
+            return collectors.as_rollout(collector, self._collect())
+
+    def _collect(self) -> TensorDictBase | list[TensorDictBase]:
+        """Make a rollout's steps. Return them stacked, or as a list if they are not all alike."""
+        collector, monitor = self._collector, self._monitor
         first = collectors.carrier_of(collector)
-        whole = partial(build, batch=first.batch_size, device=first.device)
-        carrier, made = loop.take(first), list[Entries]()
-        random = collectors.acts_randomly(collector)
+        as_tensordict = partial(to_tensordict, batch_size=first.batch_size, device=first.device)
+        carrier = monitor.to_arrays(first)
+        buffer = RolloutBuffer(first.batch_size, collector.frames_per_batch)
+        unlike_steps: list[TensorDictBase] = []
+        at_random = collectors.acts_randomly(collector)
         try:
-            with set_exploration_type(collector.exploration_type):
-                for _ in range(collector.frames_per_batch):
-                    if random:
-                        carrier = loop.take(collector.env.rand_action(whole(carrier)))
-                    else:
-                        with self._lock:
-                            [carrier] = self._policy(carrier)
-                    step, carrier = self._step(carrier)
-                    made.append(step)
+            for _ in range(buffer.capacity):
+                if at_random:
+                    carrier = monitor.to_arrays(collector.env.rand_action(as_tensordict(carrier)))
+                else:
+                    with self._weights_lock:
+                        [carrier] = self._policy(carrier)
+                step, carrier = self._step(carrier)
+                if monitor.only_tensors and not unlike_steps and buffer.fits(step):
+                    buffer.append(step)
+                else:
+                    unlike_steps.append(as_tensordict(step))
         finally:
-            collectors.leave_off(collector, whole(carrier).clone(), len(made))
-        stacked = stack(made, first.batch_size) if loop.plain else None
-        return collectors.as_rollout(collector, [*map(whole, made)] if stacked is None else stacked)
+            count = buffer.length + len(unlike_steps)
+            collectors.leave_off(collector, as_tensordict(carrier).clone(), count)
 
-    def _step(self, data: Entries) -> tuple[Entries, Entries]:
-        env, take = self._collector.env, self._loop.take
-        if self._takes_apart and not steps.is_partial(data):
-            step, carrier = self._finish(data, self._layer.step(data))
-            if not any(np.count_nonzero(carrier.get(key, 0)) for key in self._flags):
+        stacked = to_tensordict(buffer.columns, (*first.batch_size, buffer.capacity))
+        if not unlike_steps:
+            return stacked
+        return [*stacked.unbind(-1)[: buffer.length], *unlike_steps]
+
+    def _step(self, carrier: Arrays) -> tuple[Arrays, Arrays]:
+        """Do ``env.step_and_maybe_reset``: return the whole step, and the next carrier."""
+        env, monitor = self._env, self._monitor
+        if self._steps_by_layers and not steps.is_partial(carrier):
+            step, carrier = self._finish_step(carrier, self._layer.step(carrier))
+            if not any(any_set(carrier[key]) for key in carrier.keys() & self._done_keys):
                 return step, carrier
-            whole, following = given_to(env, step), env.maybe_reset(given_to(env, carrier))
+            whole_step = for_env(env, step)
+            following = env.maybe_reset(for_env(env, carrier))
         else:
-            whole, following = env.step_and_maybe_reset(given_to(env, data))
-            step = take(whole)
-        return step, take(collectors.renumber(self._collector, whole, following))
+            whole_step, following = env.step_and_maybe_reset(for_env(env, carrier))
+            step = monitor.to_arrays(whole_step)
+        following = collectors.renumber(self._collector, whole_step, following)
+        return step, monitor.to_arrays(following)
 
-    def _find_obstacle(self) -> str | None:
-        """Say why the next rollout has to be the collector's own."""
-        self._obstacle = collectors.own_rollout(self._collector)
-        if self._obstacle is None:
-            carrier = flatten(collectors.carrier_of(self._collector))
-            if not (self._loop.plain and all(map(is_plain, carrier.values()))):
-                self._obstacle = "its steps hold more than tensors of one shape"
-        return self._obstacle
+    def _prepare(self) -> None:
+        """Decide whose the next rollout is, and trace anew any part that has been replaced."""
+        collector = self._collector
+        self._fallback_reason = collectors.why_stock_rollout(collector)
+        if self._fallback_reason:
+            return
+        carrier = collectors.carrier_of(collector)
+        if not (self._monitor.only_tensors and all(map(fits_an_array, flatten(carrier).values()))):
+            self._fallback_reason = "its steps hold more than tensors of one shape"
+            return
+        self._follow_policy(carrier)
+        self._follow_env()
 
-    def _refresh(self) -> None:
-        """Start afresh with whatever part has been replaced since the last rollout."""
-        collector, loop, env = self._collector, self._loop, self._collector.env
-        policy, self._lock, keys = collectors.acting_policy(collector)
-        if (id(policy), keys) != self._acting:
-            self._acting, first = (id(policy), keys), collectors.carrier_of(collector)
-            act = partial(collectors.act, collector)
-            self._policy = Stage(lambda data: [act(data)], policy, "policy", first, loop)
-        layer = layer_for(env, loop)
-        self._takes_apart = not isinstance(layer, Untouched) and steps.steps_plainly(env)
-        marks = [env.input_spec, *layer.marks]
-        if len(marks) != len(self._marks) or any(map(operator.is_not, marks, self._marks)):
-            self._env, self._layer, self._marks, self._flags = env, layer, marks, env.done_keys
-            self._finish = Stage(partial(steps.finish, env), None, "step", like(env), loop)
+    def _follow_policy(self, carrier: TensorDictBase) -> None:
+        collector = self._collector
+        policy, self._weights_lock, output_keys = collectors.acting_policy(collector)
+        if (id(policy), output_keys) == self._policy_identity:
+            return
+        self._policy_identity = id(policy), output_keys
+
+        def act(data: TensorDictBase) -> list[TensorDictBase]:
+            return [collectors.act(collector, data)]
+
+        self._policy = TracedFunction(
+            act, policy, "policy", carrier.batch_size, carrier.device, self._monitor
+        )
+
+    def _follow_env(self) -> None:
+        env = self._collector.env
+        layer = layer_for(env, self._monitor)
+        self._steps_by_layers = not isinstance(layer, StockLayer) and steps.steps_plainly(env)
+        identity, old_identity = [env, env.input_spec, *layer.identity], self._env_identity
+        if len(identity) == len(old_identity) and all(map(operator.is_, identity, old_identity)):
+            return
+        self._env_identity = identity
+        self._env = env
+        self._layer = layer
+        self._done_keys = set(env.done_keys)
+        self._finish_step = TracedFunction(
+            partial(steps.finish, env), None, "step", env.batch_size, env.device, self._monitor
+        )

@@ -10,7 +10,6 @@ from torchrl.trainers.algorithms.offline_to_online import OfflinePretrainingColl
 from torchrl_ext.collect.collector import VectorCollector
 from torchrl_ext.collect.engine import FastCollector
 from torchrl_ext.common.findings import warn
-from torchrl_ext.loop.attachment import attached
 from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook
@@ -23,9 +22,25 @@ NAME = "FastCollectHook"
 class FastCollectHook(Hook):
     """Make the trainer's own ``Collector`` faster, with the same rollouts and the same saved state.
 
-    The policy and the transforms are recorded once and then replayed, and Gymnasium environments
-    are stepped directly. A part that cannot be replayed safely runs as before, and
-    :func:`explain` says why.
+    It treats the three parts of collection separately. A part that it cannot speed up safely runs
+    as before, and :func:`explain` says why.
+
+    - The policy is traced, with its recurrent states, masks and noise. Random warm-up actions are
+      not, and neither is ``EGreedyModule`` with an action mask.
+    - The transforms are traced, yours too, around a ``SerialEnv`` or a ``ParallelEnv`` and inside
+      a ``SerialEnv``. None of a ``TransformedEnv``'s is if one uses its environment during a step,
+      as ``FrameSkipTransform``, ``ActionMask`` and code that names ``parent`` or ``container`` do.
+      Nor is a ``VecNormV2`` whose statistics are in shared memory, where they need its lock.
+    - A ``GymEnv`` or a ``GymWrapper`` is stepped directly, alone or in a ``SerialEnv``, unless it
+      is vectorised or has an ``info_dict_reader``. Every reset is TorchRL's own.
+
+    The whole collector runs as before, with one warning, if it is of another class, collects in the
+    background, or has its environment on a GPU. The same goes for one with an ``interruptor``,
+    ``extend_buffer=False`` or a compiled policy, and for steps that hold anything but tensors.
+
+    ``trainer.collector`` becomes a new object that shares all its attributes with your collector,
+    so you can go on using either. A setting that you assign between rollouts, such as ``env`` or
+    ``postproc``, takes effect as it does without the hook. A checkpoint loads with it or without.
 
     Examples:
         >>> FastCollectHook().register(trainer)
@@ -36,40 +51,47 @@ class FastCollectHook(Hook):
     _name = "fast_collect"
 
     def register(self, trainer: Trainer, name: str | None = None) -> None:
+        """Add the hook to ``trainer``, and put the faster collector in the place of its own."""
         super().register(trainer, name)
         # train() takes hold of its collector before the setup stage, so this cannot wait.
-        holder = _holder(trainer)
+        holder = _collector_holder(trainer)
         if type(holder.collector) is Collector:
             holder.collector = FastCollector.of(holder.collector, NAME)
 
     def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
-        reason = _obstacle(facts)
-        tell = partial(warn, f"{NAME}: the collector runs eagerly, because {reason}.")
-        return Plan(edits=[Call(tell)] if reason else [])
+        reason = _why_not_replaced(facts)
+        if reason is None:
+            return Plan(edits=[])
+        message = f"{NAME}: the collector runs eagerly, because {reason}."
+        return Plan(edits=[Call(partial(warn, message))])
 
 
 def reasons(facts: Facts) -> dict[str, str | None]:
-    """For each part of the collection that is meant to be fast, why it is not, if it is not."""
-    view = _holder(facts.trainer).collector
+    """For each part of the collection that is meant to be fast, say why it is not, or give None."""
     if isinstance(facts.collector, VectorCollector):
-        return facts.collector._reasons()  # noqa: SLF001
-    if not any(isinstance(x, (FastCollectHook, FastCollector)) for x in (view, *attached(facts))):
+        return facts.collector._fallback_reasons()  # noqa: SLF001
+    collector = _collector_holder(facts.trainer).collector
+    if not (isinstance(collector, FastCollector) or facts.hooks_of(FastCollectHook)):
         return {}
-    return {"the collector": reason} if (reason := _obstacle(facts)) else view.engine.reasons()
+    if reason := _why_not_replaced(facts):
+        return {"the collector": reason}
+    return collector.engine.fallback_reasons()
 
 
-def _obstacle(facts: Facts) -> str | None:
+def _why_not_replaced(facts: Facts) -> str | None:
+    """Say why the trainer will not take its rollouts from a fast collector, if it will not."""
     if isinstance(facts.collector, VectorCollector):
         return None
     if facts.in_background:
         return "it collects in the background"
-    if isinstance(_holder(facts.trainer).collector, FastCollector):
+    if isinstance(_collector_holder(facts.trainer).collector, FastCollector):
         return None
     if type(facts.collector) is Collector:
         return "the trainer was given it after the hook was registered"
     return f"it is a {type(facts.collector).__name__}, and not a plain Collector"
 
 
-def _holder(trainer: Trainer) -> Trainer | OfflinePretrainingCollector:
-    offline = isinstance(trainer.collector, OfflinePretrainingCollector)
-    return trainer.collector if offline else trainer
+def _collector_holder(trainer: Trainer) -> Trainer | OfflinePretrainingCollector:
+    """Return the object whose ``collector`` is the one that steps the environment."""
+    is_offline_first = isinstance(trainer.collector, OfflinePretrainingCollector)
+    return trainer.collector if is_offline_first else trainer

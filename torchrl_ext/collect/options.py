@@ -1,4 +1,7 @@
-"""The stock collector's options, as ``VectorCollector`` takes them on a Gymnasium environment."""
+"""The stock collector's options, as ``VectorCollector`` takes them on a Gymnasium environment.
+
+An option is checked whenever it is assigned, so that none is ever silently ignored.
+"""
 
 import inspect
 import math
@@ -49,7 +52,8 @@ class Option:
     """
 
     def __init__(self, name: str, check: Callable[[str, object], object]) -> None:
-        self._name, self._check = name, check
+        self._name = name
+        self._check = check
 
     def __set__(self, collector: object, value: object) -> None:
         vars(collector)[self._name] = self._check(self._name, value)
@@ -58,28 +62,30 @@ class Option:
 def with_options(cls: type[Kind]) -> type[Kind]:
     """Have a collector's class refuse every setting that it would not follow."""
     checks: dict[str, Callable[[str, object], object]]
-    checks = dict.fromkeys(STOCK_DEFAULTS.keys() - _TAKE_ANY_VALUE, _default) | {
+    checks = dict.fromkeys(STOCK_DEFAULTS.keys() - _TAKE_ANY_VALUE, _like_the_default) | {
         "frames_per_batch": whole_number,
         "total_frames": partial(_limit, unset=math.inf, minimum=1),
         "init_random_frames": partial(_limit, unset=0, minimum=0),
-        "on_policy": flag,
+        "on_policy": optional_bool,
     }
     for name, check in checks.items():
         setattr(cls, name, Option(name, check))
     return cls
 
 
-def _default(name: str, value: object) -> object:
+def _like_the_default(name: str, value: object) -> object:
     if value not in (STOCK_DEFAULTS[name], *_LIKE_THE_DEFAULT.get(name, ())):
         raise unsupported(f"{name}={reprlib.repr(value)} on a Gymnasium vector environment")
     return value
 
 
 def _limit(name: str, value: object, unset: float, minimum: int) -> float:
+    """TorchRL takes None and -1 for no limit, which is ``unset`` here."""
     return unset if value in (None, -1, unset) else whole_number(name, value, minimum)
 
 
-def flag(name: str, value: object) -> bool | None:
+def optional_bool(name: str, value: object) -> bool | None:
+    """Return ``value``, or raise if the argument ``name`` is not True, False or None."""
     if not isinstance(value, bool | None):
         raise TypeError(f"{name} must be True, False or None, got {value!r}.")
     return value

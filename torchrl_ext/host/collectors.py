@@ -1,4 +1,7 @@
-"""What TorchRL's ``Collector`` does around each step of a rollout."""
+"""What TorchRL's ``Collector`` does around each step of a rollout, for ``collect/`` to call.
+
+The *carrier* is the TensorDict that the collector's next step starts from.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -40,6 +43,7 @@ class LocalCollector(BaseCollector):
         self._frames, self._iter, self.closed = 0, -1, False
 
     def count_steps(self, transitions: int) -> None:
+        """Add to the transitions that the environments have made, delivered or not."""
         self._record_stepped_frames(transitions)
 
     def resume_counts(self, frames: int) -> None:
@@ -57,6 +61,7 @@ class LocalCollector(BaseCollector):
         return rollout
 
     def postprocess(self, rollout: TensorDictBase) -> TensorDictBase:
+        """Apply ``split_trajs`` and ``postproc``."""
         is_needed = self.split_trajs or self.postproc is not None
         return Collector._postproc(self, rollout) if is_needed else rollout
 
@@ -101,13 +106,13 @@ class CollectorProgress(Resumable[_Progress]):
 
 def view_of(collector: Collector, cls: type[Kind]) -> Kind:
     """An instance of a subclass that has the very same attributes, now and later."""
-    view = object.__new__(cls)
-    view.__dict__ = collector.__dict__
-    return view
+    proxy = object.__new__(cls)
+    proxy.__dict__ = collector.__dict__
+    return proxy
 
 
-def own_rollout(collector: Collector) -> str | None:
-    """Say why a rollout is more than the steps below, one after the other."""
+def why_stock_rollout(collector: Collector) -> str | None:
+    """Say why a rollout is more than the functions below, one after the other, or return None."""
     place = collector.env.device or collector.policy_device or collector.storing_device
     if place is not None and place.type != "cpu":
         return "its environment's steps are not on the CPU. If they can be, set env_device='cpu'"
@@ -135,6 +140,7 @@ def without_pre_collect_hook(collector: Collector) -> Iterator[None]:
 
 
 def begin_rollout(collector: Collector) -> None:
+    """Start new episodes, if the collector does so in every rollout."""
     if collector.reset_at_each_iter:
         collector._carrier.update(collector.env.reset())
         collector._start_new_trajectories()
@@ -154,21 +160,24 @@ def _on_the_cpu(collector: Collector, data: TensorDictBase) -> TensorDictBase:
 
 
 def leave_off(collector: Collector, carrier: TensorDictBase, steps: int) -> None:
+    """Hand the collector its carrier back, after so many steps of each environment."""
     collector._carrier = carrier
     collector._record_stepped_frames(steps * collector.n_env)
 
 
 def acts_randomly(collector: Collector) -> bool:
+    """Whether the next rollout is one of the warm-up."""
     return collector._should_use_random_frames()
 
 
 def acting_policy(collector: Collector) -> tuple[object, AbstractContextManager[object], object]:
-    """The policy as it is called, the lock on its weights, and the entries taken from it."""
+    """The policy as it is called, the lock on its weights, and the keys taken from it."""
     keys = tuple(collector._policy_output_keys)
     return collector._wrapped_policy, collector._weight_update_lock, keys
 
 
 def act(collector: Collector, carrier: TensorDictBase) -> TensorDictBase:
+    """Call the policy on its own device, and return ``carrier`` with the policy's outputs."""
     moves = collector._cast_to_policy_device and collector.policy_device is not None
     output = collector._wrapped_policy(carrier.to(collector.policy_device) if moves else carrier)
     if output is not carrier:
@@ -195,9 +204,9 @@ def as_rollout(
         result = steps.exclude(*unwanted) if unwanted else steps
         result = result if buffer is None else buffer.update(result, inplace=True)
     elif buffer is None:
-        result = TensorDict.maybe_dense_stack([x.exclude(*unwanted) for x in steps], dim=-1)
+        result = TensorDict.maybe_dense_stack([step.exclude(*unwanted) for step in steps], dim=-1)
     else:
-        result = TensorDict.stack([x.exclude(*unwanted) for x in steps], -1, out=buffer)
+        result = TensorDict.stack([step.exclude(*unwanted) for step in steps], -1, out=buffer)
     if buffer is None and collector.storing_device is not None:
         result = result.to(collector.storing_device)
     if buffer is None and collector.replay_buffer is None:

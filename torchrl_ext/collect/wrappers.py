@@ -1,0 +1,30 @@
+"""Look through the wrappers of a Gymnasium environment."""
+
+from collections.abc import Iterator
+
+from gymnasium import Env, Wrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from torchrl_ext.common.origins import GYMNASIUM, TORCHRL, is_library_code
+from torchrl_ext.host.environments import parts
+
+
+def wrappers(env: Env | VectorEnv) -> Iterator[Env | VectorEnv]:
+    """Yield the environment's wrappers, from the outermost, and then the environment itself."""
+    yield env
+    if isinstance(env, (Wrapper, VectorWrapper)):
+        yield from wrappers(env.env)
+
+
+def runs_only_library_code(env: Env | VectorEnv) -> bool:
+    """Whether a step of ``env`` runs none of the user's code in this process.
+
+    Such a step cannot change the policy, so its trace need not be checked again afterwards.
+    """
+    for layer in parts(env):
+        if not is_library_code(layer, GYMNASIUM | TORCHRL):
+            return False
+        callbacks = (value for value in vars(layer).values() if callable(value))
+        if not all(is_library_code(callback, TORCHRL) for callback in callbacks):
+            return False
+    return True
