@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 import torch
@@ -145,7 +146,8 @@ class Actor:
 
     def _forward(self, data: TensorDictBase) -> list[TensorDictBase]:
         """The function that is traced."""
-        outputs = self._call_policy(dict(data.items(True, True)), self._num_envs)
+        inputs = cast(Tensors, dict(data.items(True, True)))
+        outputs = self._call_policy(inputs, self._num_envs)
         widened = {key: widen(tensor) for key, tensor in outputs.items()}
         return [TensorDict(widened, [self._num_envs])]
 

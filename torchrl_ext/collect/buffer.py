@@ -39,7 +39,7 @@ class RolloutBuffer:
         """Copy in a step, whose arrays have the shape ``[*batch_size, ...]``."""
         if not self.length:
             self._allocate(step)
-        index = (*self._whole_batch, self.length)
+        index: tuple[slice | int, ...] = (*self._whole_batch, self.length)
         for key, column in self.columns.items():
             array = step[key]
             if array.dtype != column.dtype:

@@ -114,6 +114,7 @@ class VectorCollector(LocalCollector, Resumable[_Progress]):
         torch.Size([8, 128])
     """
 
+    _uses_policy_itself = True
     _given_env: object
 
     def __new__(
@@ -413,7 +414,7 @@ class VectorCollector(LocalCollector, Resumable[_Progress]):
             )
 
 
-def _stores_log_probs(policy: TensorDictModuleBase) -> bool:
+def _stores_log_probs(policy: torch.nn.Module) -> bool:
     return any(head.return_log_prob for head in heads(policy))
 
 

@@ -105,29 +105,28 @@ class Engine:
         first = collectors.carrier_of(collector)
         as_tensordict = partial(to_tensordict, batch_size=first.batch_size, device=first.device)
         carrier = monitor.to_arrays(first)
-        buffer = RolloutBuffer(first.batch_size, collector.frames_per_batch)
-        unlike_steps: list[TensorDictBase] = []
+        made: list[Arrays] = []
         at_random = collectors.acts_randomly(collector)
         try:
-            for _ in range(buffer.capacity):
+            for _ in range(collector.frames_per_batch):
                 if at_random:
                     carrier = monitor.to_arrays(collector.env.rand_action(as_tensordict(carrier)))
                 else:
                     with self._weights_lock:
                         [carrier] = self._policy(carrier)
                 step, carrier = self._step(carrier)
-                if monitor.only_tensors and not unlike_steps and buffer.fits(step):
-                    buffer.append(step)
-                else:
-                    unlike_steps.append(as_tensordict(step))
+                made.append(step)
         finally:
-            count = buffer.length + len(unlike_steps)
-            collectors.leave_off(collector, as_tensordict(carrier).clone(), count)
+            collectors.leave_off(collector, as_tensordict(carrier).clone(), len(made))
 
-        stacked = to_tensordict(buffer.columns, (*first.batch_size, buffer.capacity))
-        if not unlike_steps:
-            return stacked
-        return [*stacked.unbind(-1)[: buffer.length], *unlike_steps]
+        # Steps are written only now. As in TorchRL, each shares its next observation with the step
+        # after it, where a policy may change that in place.
+        buffer = RolloutBuffer(first.batch_size, len(made))
+        for step in made:
+            if not (monitor.only_tensors and buffer.fits(step)):
+                return list(map(as_tensordict, made))
+            buffer.append(step)
+        return to_tensordict(buffer.columns, (*first.batch_size, len(made)))
 
     def _step(self, carrier: Arrays) -> tuple[Arrays, Arrays]:
         """Do ``env.step_and_maybe_reset``: return the whole step, and the next carrier."""
