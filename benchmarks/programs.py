@@ -1,6 +1,7 @@
 """What the fast path gains on programs that were written for stock TorchRL.
 
-Each run has a process of its own, with one thread. All but the imports is timed.
+Each run has a process of its own, with one thread. All but the imports is timed, by the wall clock,
+since a ``ParallelEnv`` works in further processes.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import multiprocessing
 import statistics
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torchrl.trainers.algorithms.configs  # noqa: F401  (imported once, before the timing)
@@ -19,14 +21,14 @@ def seconds(name: str, fast: bool) -> float:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", ".*runs eagerly")
     torch.manual_seed(0)
-    began = time.process_time()
+    began = time.perf_counter()
     PROGRAMS[name](fast)
-    return time.process_time() - began
+    return time.perf_counter() - began
 
 
 def measure(name: str, fast: bool) -> float:
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(seconds, (name, fast))
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(seconds, name, fast).result()
 
 
 def main() -> None:
@@ -35,10 +37,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the programs with this in their name")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork")  # so that no worker imports torch again
     print_header("program", "stock TorchRL, s", "fast path, s", "gain", "range")
-    for name in (each for each in PROGRAMS if args.only in each):
+    for name in PROGRAMS:
+        if args.only not in name:
+            continue
         turns = [(measure(name, False), measure(name, True)) for _ in range(args.rounds)]
-        times = [f"{statistics.median(each):.1f}" for each in zip(*turns, strict=True)]
+        times = [f"{statistics.median(column):.1f}" for column in zip(*turns, strict=True)]
         gains = sorted(stock / fast for stock, fast in turns)
         gain, spread = f"{statistics.median(gains):.1f}", f"{gains[0]:.1f} to {gains[-1]:.1f}"
         print_row(name, *times, gain, spread)

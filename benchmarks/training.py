@@ -23,10 +23,10 @@ CONTENDERS = {
     "Tianshou": "with_tianshou",
     "stock TorchRL": "with_torchrl",
     "torchrl_ext": "with_torchrl",
-    "the floor": "floor",
 }
 TORCH_ALONE = ["Stable-Baselines3", "stock TorchRL", "torchrl_ext"]
-LABELS = {"pixels": "DQN on pixels"}
+# The others are far behind, so one round is enough for them.
+IN_EVERY_ROUND = ["Stable-Baselines3", "SBX, once compiled", "torchrl_ext"]
 STARTED = time.perf_counter()
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 ONE_THREAD["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
@@ -39,11 +39,9 @@ def time_after_kernels(device: str) -> float:
 
 
 def run_here(contender: str, name: str, length: int, device: str) -> None:
+    """Train on the task ``name``, ``length`` times as long as usual, and print what it took."""
     task = TASKS[name]._replace(transitions=length * TASKS[name].transitions, device=device)
     module = importlib.import_module(f"contenders.{CONTENDERS[contender]}")
-    if contender == "the floor":
-        print(json.dumps({"run": module.seconds(name, task)}))
-        return
     if contender == "SBX, once compiled":
         run = module.once_compiled(name, task)
     else:
@@ -61,48 +59,49 @@ def run_here(contender: str, name: str, length: int, device: str) -> None:
 
 
 def measure(contender: str, name: str, length: int = 1, device: str = "cpu") -> dict[str, float]:
-    command = [
-        sys.executable,
-        __file__,
-        "--device",
-        device,
-        "--child",
-        contender,
-        name,
-        str(length),
-    ]
+    """Have a new process do ``run_here``, and return its figures."""
+    run = [contender, name, str(length)]
+    command = [sys.executable, __file__, "--device", device, "--child", *run]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_THREAD)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def spread(values: list[float], digits: str) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:{digits}} ({low:{digits}} to {high:{digits}})"
+def spread(values: list[float]) -> str:
+    median = f"{statistics.median(values):.2f}"
+    low, high = min(values), max(values)
+    return median if low == high else f"{median} ({low:.2f} to {high:.2f})"
 
 
 def compare(name: str, rounds: int, contenders: list[str], device: str) -> None:
-    turns = [{each: measure(each, name, 1, device) for each in contenders} for _ in range(rounds)]
-    for contender in contenders:
-        own = [turn[contender] for turn in turns]
-        cells = [spread([TASKS[name].transitions / each["run"] for each in own], ",.0f")]
-        is_whole = contender not in ("the floor", "SBX, once compiled")
-        for span in ("run", "process") if is_whole else ("run",):
-            ratios = [turn["Stable-Baselines3"][span] / turn[contender][span] for turn in turns]
-            cells.append(spread(ratios, ".2f"))
-        memory = statistics.median(each.get("memory", 0) for each in own)
-        cells += [f"{memory:.0f} MB"] if is_whole else ["", ""]
-        print(
-            f"| {LABELS.get(name, name.upper())} | {contender} | {' | '.join(cells)} |", flush=True
+    """Print a row for each contender. A ratio is to Stable-Baselines3 in the same round."""
+    results: dict[str, list[dict[str, float]]] = {contender: [] for contender in contenders}
+    for number in range(rounds):
+        for contender in contenders:
+            if number == 0 or contender in IN_EVERY_ROUND:
+                results[contender].append(measure(contender, name, 1, device))
+
+    for contender, runs in results.items():
+        pairs = list(zip(results["Stable-Baselines3"], runs, strict=False))
+        speed = statistics.median(TASKS[name].transitions / run["run"] for run in runs)
+        ratio = spread([theirs["run"] / own["run"] for theirs, own in pairs])
+        with_imports = statistics.median(
+            theirs["process"] / own["process"] for theirs, own in pairs
         )
+        memory = statistics.median(run["memory"] for run in runs)
+        of_the_process = f"{with_imports:.2f} | {memory:.0f} MB"
+        if contender == "SBX, once compiled":  # its process has compiled as well
+            of_the_process = " | "
+        row = f"| {name.upper()} | {contender} | {speed:,.0f} | {ratio} | {of_the_process} |"
+        print(row, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, help="3 on the CPU, and 1 on a GPU")
     parser.add_argument("--device", default="cpu", help="where the networks run")
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=["ppo", "dqn", "sac"])
     parser.add_argument("--long", action="store_true", help="only memory, over 10 times the run")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -117,8 +116,7 @@ def main() -> None:
         print("| --- " * 6 + "|")
         on_cpu = args.device == "cpu"
         for name in args.tasks:
-            usual = [*TORCH_ALONE, "the floor"] if name == "pixels" else list(CONTENDERS)
-            contenders = usual if on_cpu else TORCH_ALONE
+            contenders = list(CONTENDERS) if on_cpu and name != "pixels" else TORCH_ALONE
             compare(name, args.rounds or (3 if on_cpu else 1), contenders, args.device)
 
 

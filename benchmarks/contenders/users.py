@@ -51,7 +51,7 @@ def ppo(env: envs.EnvBase, actor: nn.Module, critic: nn.Module, **settings: obje
     return PPOTrainer.from_env(env, actor=actor, critic=critic, progress_bar=False, **settings)
 
 
-def readme(
+def cartpole(
     fast: bool, frames: int = 10_240, limit: int = 500, in_loss: bool = False, **settings: object
 ) -> nn.Module:
     logits = TensorDictModule(small(4, 2), ["observation"], ["logits"])
@@ -128,11 +128,17 @@ def own_loop(fast: bool, frames: int = 8192, limit: int = 1000, rollout: int = 2
     return loss
 
 
-def from_config(name: str, fast: bool, overrides: Sequence[str] = ()) -> nn.Module:
+def from_config(
+    name: str, fast: bool, overrides: Sequence[str] = (), parallel: str | None = None
+) -> nn.Module:
+    """Train a config. If ``parallel`` names its batched environment, that gets two workers."""
     import hydra
     import torchrl.trainers.algorithms.configs  # noqa: F401  (it fills Hydra's store)
 
-    hooks = ",".join(f"{{_target_:torchrl_ext.Fast{x}Hook}}" for x in ("Collect", "Update"))
+    hooks = "{_target_:torchrl_ext.FastCollectHook},{_target_:torchrl_ext.FastUpdateHook}"
+    if parallel:
+        overrides = [*overrides, f"{parallel}.batched_env_type=parallel"]
+        overrides += [f"{parallel}.num_workers=2"]
     with hydra.initialize_config_dir(str(Path(__file__).parents[1] / "configs"), version_base=None):
         config = hydra.compose(name, [*overrides, *[f"trainer.hooks=[{hooks}]"] * fast])
     trainer = hydra.utils.instantiate(config.trainer)
@@ -243,10 +249,12 @@ def multi_agent(fast: bool, frames: int = 20_480, limit: int = 25, **settings: o
 
 
 PROGRAMS: dict[str, Program] = {
-    "the README's PPO": readme,
-    "the same, in-loss": partial(readme, in_loss=True),
+    "PPO on CartPole": cartpole,
+    "the same, in-loss": partial(cartpole, in_loss=True),
     "PPO on Hopper": hopper,
     **{f"Hydra {x.upper()}": partial(from_config, x) for x in ("ppo", "dqn", "ddpg", "td3", "sac")},
+    "Hydra PPO, ParallelEnv": partial(from_config, "ppo", parallel="env"),
+    "Hydra TD3, ParallelEnv": partial(from_config, "td3", parallel="env.base_env"),
     "LSTM PPO": partial(recurrent_ppo, modules.LSTMModule),
     "GRU PPO": partial(recurrent_ppo, modules.GRUModule),
     "recurrent DQN": recurrent_dqn,

@@ -7,19 +7,21 @@ from torchrl.collectors import Collector
 from benchmarks.contenders.users import PROGRAMS
 from torchrl_ext.trace.tape import Tape
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+pytestmark = [pytest.mark.filterwarnings("error:.*runs eagerly"), pytest.mark.slow]
 
 PPO = {"frames": 192, "limit": 14, "frames_per_batch": 64, "minibatch_size": 32, "num_epochs": 2}
 SHORT = ["frames=96", "collector.frames_per_batch=32", "buffer.batch_size=16", "count.max_steps=11"]
 OFF = {"overrides": [*SHORT, "collector.init_random_frames=32", "trainer.optim_steps_per_batch=6"]}
 SIZES = {
-    "the README's PPO": PPO,
+    "PPO on CartPole": PPO,
     "the same, in-loss": PPO | {"num_epochs": 8},
     "PPO on Hopper": PPO | {"limit": 22},
     "Hydra PPO": {"overrides": [*SHORT, "noops.noops=4"]},
     **{f"Hydra {name}": OFF for name in ("DQN", "DDPG", "SAC")},
     "Hydra TD3": {"overrides": [*OFF["overrides"], "env.base_env.num_workers=2"]},
-    **{f"{x} PPO": PPO | {"frames": 384, "sub_traj_len": 4} for x in ("LSTM", "GRU")},
+    "Hydra PPO, ParallelEnv": {"overrides": [*SHORT, "noops.noops=4"]},
+    "Hydra TD3, ParallelEnv": OFF,
+    **{f"{kind} PPO": PPO | {"frames": 384, "sub_traj_len": 4} for kind in ("LSTM", "GRU")},
     "recurrent DQN": {"frames": 150, "limit": 10},
     "multi-agent PPO": PPO | {"frames": 1536, "frames_per_batch": 512, "minibatch_size": 256},
     "a hand-written PPO loop": {"frames": 128, "limit": 22, "rollout": 64},
