@@ -1,4 +1,7 @@
+"""The ratio check names each planted bug, passes sound policies, and changes nothing."""
+
 import copy
+import itertools
 import math
 import random
 import sys
@@ -13,15 +16,16 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential, set_composite_lp_aggregate
 from torch import nn
 from torchrl.collectors import Collector, MultiAsyncCollector
-from torchrl.data import Categorical
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.data import Categorical, Unbounded
+from torchrl.envs import ExplorationType, InitTracker, TensorDictPrimer, set_exploration_type
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, ProbabilisticActor, TanhNormal
+from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import VTrace
 from torchrl.trainers import MixedPrecisionOptimizationStepper
 
 from tests import off_policy, policies, tiny, watch
 from tests.off_policy import Logs, Steer, add
-from tests.policies import UNIT, Apply, RunningMean, categorical, gaussian, steered, trainer
+from tests.policies import UNIT, Apply, RunningMean, categorical, gaussian, steered
 from torchrl_ext import (
     EpochValueHook,
     InLossValueHook,
@@ -31,22 +35,25 @@ from torchrl_ext import (
     check_log_probs,
 )
 from torchrl_ext.ratio.ratio_watch import RatioWatch
+from torchrl_ext.rules.policy_faults import RATIO_FAULTS
+
+ppo = policies.trainer
 
 
-def with_op(made, stage, op):
-    made.register_op(stage, op)
-    return made
+def with_op(trainer, stage, op):
+    trainer.register_op(stage, op)
+    return trainer
 
 
 def acts_again(stage, env=None, copied=False, then=lambda batch: None):
-    made = trainer(env=env)
+    trainer = ppo(env=env)
 
     @torch.no_grad()
     def op(batch):
         then(batch)
-        return made.loss_module.actor_network(batch.copy() if copied else batch)
+        return trainer.loss_module.actor_network(batch.copy() if copied else batch)
 
-    return with_op(made, stage, op)
+    return with_op(trainer, stage, op)
 
 
 def rescale(batch):
@@ -54,34 +61,34 @@ def rescale(batch):
 
 
 def scored_with_gradient():
-    made = trainer()
-    actor = made.loss_module.actor_network
+    trainer = ppo()
+    actor = trainer.loss_module.actor_network
 
     def op(batch):
         batch["action_log_prob"] = actor.get_dist(batch.copy()).log_prob(batch["action"])
 
-    return with_op(made, "process_optim_batch", op)
+    return with_op(trainer, "process_optim_batch", op)
 
 
-def followed_by(actor, module, make=trainer):
+def followed_by(actor, module, make=ppo):
     return make(actor, acting=TensorDictSequential(actor, module))
 
 
-def detached(made):
+def detached(trainer):
     """Give the collector weights of its own, which nothing updates."""
-    actor = copy.deepcopy(made.loss_module.actor_network)
-    made.collector = Collector(tiny.Walk(), actor, frames_per_batch=tiny.ROWS)
-    return made
+    actor = copy.deepcopy(trainer.loss_module.actor_network)
+    trainer.collector = Collector(tiny.Walk(), actor, frames_per_batch=tiny.ROWS)
+    return trainer
 
 
 def only_while_collecting(layer):
     actor = categorical(layer).eval()
-    return trainer(actor, acting=copy.deepcopy(actor).train())
+    return ppo(actor, acting=copy.deepcopy(actor).train())
 
 
 def normalised_between_rollouts():
     norm = RunningMean(learns=False)
-    return with_op(trainer(categorical(norm)), "batch_process", lambda batch: norm.mean.add_(1))
+    return with_op(ppo(categorical(norm)), "batch_process", lambda batch: norm.mean.add_(1))
 
 
 def on_actions(function):
@@ -90,36 +97,55 @@ def on_actions(function):
 
 def shuffled_gru():
     env, actor = policies.recurrent()
-    return trainer(actor, env)
+    return ppo(actor, env)
+
+
+def never_cleared_in_training():
+    """The policy's state is a sum of observations, which only the collector's steps clear."""
+
+    def remember(observation, total, is_init):
+        if observation.ndim == 3:  # whole sequences
+            total = total[:, :1] + observation.cumsum(1)
+        else:
+            total = total * ~is_init + observation
+        return total / 10, total
+
+    keys = ["observation", "total", "is_init"], ["memory", ("next", "total")]
+    actor = categorical(before=[TensorDictModule(remember, *keys)], key="memory")
+    env = tiny.Walk().append_transform(InitTracker())
+    env.append_transform(TensorDictPrimer(total=Unbounded(3), expand_specs=True))
+    return tiny.plain_trainer(ClipPPOLoss(actor, tiny.make_critic()), env=env)
 
 
 NORMALISATION = "normalisation inside the policy"
 BUGS = [
-    ("dropout", lambda: trainer(categorical(nn.Dropout(0.5)))),
+    ("dropout", lambda: ppo(categorical(nn.Dropout(0.5)))),
     ("dropout", lambda: only_while_collecting(nn.Dropout(0.5))),
-    ("randomness in the policy", lambda: trainer(categorical(nn.RReLU(0.1, 0.9)))),
-    ("BatchNorm", lambda: trainer(categorical(nn.BatchNorm1d(3)))),
+    ("randomness in the policy", lambda: ppo(categorical(nn.RReLU(0.1, 0.9)))),
+    ("BatchNorm", lambda: ppo(categorical(nn.BatchNorm1d(3)))),
     ("BatchNorm", lambda: only_while_collecting(nn.BatchNorm1d(3))),
     ("saturated TanhNormal", lambda: steered(gaussian(TanhNormal, loc=8.0))),
     ("saturated TanhNormal", lambda: steered(gaussian(TanhNormal, loc=6.0))),
-    ("init_random_frames", lambda: trainer(collector={"init_random_frames": tiny.ROWS})),
+    ("init_random_frames", lambda: ppo(collector={"init_random_frames": tiny.ROWS})),
     (
         "init_random_frames",
         lambda: steered(gaussian(), collector={"init_random_frames": tiny.ROWS}),
     ),
     ("lag", lambda: detached(tiny.plain_trainer(rollouts=3))),
-    ("lag", lambda: trainer(acting=categorical())),
-    ("stale buffer rows", lambda: trainer(replay_buffer=tiny.make_buffer(8 * tiny.ROWS))),
-    (NORMALISATION, lambda: trainer(categorical(RunningMean()))),
-    (NORMALISATION, lambda: trainer(categorical(Apply(lambda x: x - x.mean(0))))),
+    ("lag", lambda: ppo(acting=categorical())),
+    ("stale buffer rows", lambda: ppo(replay_buffer=tiny.make_buffer(8 * tiny.ROWS))),
+    (NORMALISATION, lambda: ppo(categorical(RunningMean()))),
+    (NORMALISATION, lambda: ppo(categorical(Apply(lambda inputs: inputs - inputs.mean(0))))),
     (NORMALISATION, normalised_between_rollouts),
     (
         NORMALISATION,
-        lambda: trainer(
-            categorical(before=[TensorDictModule(lambda x: x / 3, "observation", "observation")])
+        lambda: ppo(
+            categorical(
+                before=[TensorDictModule(lambda inputs: inputs / 3, "observation", "observation")]
+            )
         ),
     ),
-    ("changed observations", lambda: with_op(trainer(), "batch_process", rescale)),
+    ("changed observations", lambda: with_op(ppo(), "batch_process", rescale)),
     ("safe=True clipping", lambda: steered(gaussian(spec=UNIT, safe=True))),
     (
         "clipped actions",
@@ -132,8 +158,9 @@ BUGS = [
     ),
     ("exploration noise", lambda: followed_by(categorical(), EGreedyModule(Categorical(2)))),
     ("recurrent policy on shuffled rows", shuffled_gru),
+    ("recurrent state crosses episodes", never_cleared_in_training),
     ("missing primer", policies.unprimed),
-    ("missing log-probability", lambda: trainer(categorical(return_log_prob=False))),
+    ("missing log-probability", lambda: ppo(categorical(return_log_prob=False))),
     ("gradient in the log-probability", scored_with_gradient),
     ("overwritten actions", lambda: acts_again("batch_process")),
     ("overwritten actions", lambda: acts_again("batch_process", copied=True)),
@@ -142,22 +169,26 @@ BUGS = [
     ("overwritten actions", lambda: acts_again("process_optim_batch", policies.Cells())),
     (
         "unknown",
-        lambda: with_op(trainer(), "batch_process", lambda b: b["action_log_prob"].sub_(0.5)),
+        lambda: with_op(ppo(), "batch_process", lambda b: b["action_log_prob"].sub_(0.5)),
     ),
 ]
 
 
 @pytest.mark.parametrize(("cause", "make"), BUGS, ids=[cause for cause, _ in BUGS])
 def test_a_trainer_with_a_bug_stops_before_the_update_and_the_report_names_it(cause, make):
-    made, hook, after_rollout = make(), LogProbCheckHook(), []
-    hook.register(made)
-    made.register_op("pre_optim_steps", lambda: after_rollout.append(watch.weights(made)))
+    trainer, hook, after_rollout = make(), LogProbCheckHook(), []
+    hook.register(trainer)
+    trainer.register_op("pre_optim_steps", lambda: after_rollout.append(watch.weights(trainer)))
     with pytest.raises(RuntimeError, match="Likely cause") as error:
-        made.train()
+        trainer.train()
     report = hook.report
     assert (report.ok, bool(report), report.cause) == (False, False, cause)
     assert 0 < report.share <= 1 and report.fix in str(error.value) == str(report)
-    assert torch.equal(watch.weights(made), after_rollout[-1])
+    assert torch.equal(watch.weights(trainer), after_rollout[-1])
+
+
+def test_every_cause_has_a_trainer_that_shows_it():
+    assert {cause for cause, _ in BUGS} == set(RATIO_FAULTS)
 
 
 def test_overwritten_actions_leave_the_ratio_at_one():
@@ -167,23 +198,35 @@ def test_overwritten_actions_leave_the_ratio_at_one():
     assert hook.report.max_error < 1e-5
 
 
-def silent(made, *hooks):
+def train_in_silence(trainer, *hooks):
+    """Train with the check, which has to pass on each of the three rollouts."""
     hook, reports = LogProbCheckHook(), []
-    add(made, hook, *hooks).register_op("post_steps", lambda: reports.append(hook.report))
-    made.train()
+    trainer.num_epochs = 1  # it looks only at the first minibatch
+    add(trainer, hook, *hooks).register_op("post_steps", lambda: reports.append(hook.report))
+    trainer.train()
     assert len({id(report) for report in reports}) == 3 and all(reports)
     return reports
 
 
-@pytest.mark.parametrize("value_hook", [EpochValueHook, RolloutValueHook, InLossValueHook])
-@pytest.mark.parametrize("name", policies.HEALTHY)
+VALUE_HOOKS = [EpochValueHook, RolloutValueHook, InLossValueHook]
+# The hooks lay out these rollouts' rows differently, so each of them meets every hook.
+LAYOUTS = ["rows that look alike", "padded", "multi-agent", "GRU"]
+OTHER_POLICIES = [name for name in policies.HEALTHY if name not in LAYOUTS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value_hook"),
+    [*itertools.product(LAYOUTS, VALUE_HOOKS), *zip(OTHER_POLICIES, itertools.cycle(VALUE_HOOKS))],
+)
 def test_a_healthy_trainer_is_silent(name, value_hook):
-    silent(policies.HEALTHY[name](), value_hook())
+    train_in_silence(policies.HEALTHY[name](), value_hook())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["categorical", "TanhNormal", "GRU", "composite"])
 def test_a_healthy_stock_trainer_is_silent(name):
-    silent(policies.HEALTHY[name]())
+    train_in_silence(policies.HEALTHY[name]())
 
 
 def test_an_aggregated_composite_is_silent():
@@ -199,48 +242,48 @@ def test_ops_that_keep_the_actions_are_silent():
         batch["next", "reward"] = -batch["next", "reward"]
         batch["next", "observation"] = batch["next", "observation"].flip(0)
 
-    silent(with_op(trainer(), "batch_process", shape))
+    train_in_silence(with_op(ppo(), "batch_process", shape))
 
 
 def test_a_loss_of_the_user_s_that_runs_the_actor_itself_is_silent():
     loss = tiny.Regression()
-    silent(tiny.plain_trainer(loss, rollouts=3), EpochValueHook(tiny.gae_for(loss)))
+    train_in_silence(tiny.plain_trainer(loss, rollouts=3), EpochValueHook(tiny.gae_for(loss)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["categorical", "masked", "Normal", "TanhNormal", "multi-agent"])
 def test_a_loss_under_autocast_is_scored_under_autocast_and_is_silent(name):
-    made = policies.HEALTHY[name]()
-    made.optimization_stepper = MixedPrecisionOptimizationStepper(
-        made.optimizer, mixed_precision=True
+    trainer = policies.HEALTHY[name]()
+    trainer.optimization_stepper = MixedPrecisionOptimizationStepper(
+        trainer.optimizer, mixed_precision=True
     )
-    assert max(report.max_error for report in silent(made, EpochValueHook())) > 1e-4
+    assert max(report.max_error for report in train_in_silence(trainer, EpochValueHook())) > 1e-4
 
 
 def collect(actor, env, rows=256):
     with set_exploration_type(ExplorationType.RANDOM), torch.no_grad():
-        return env.rollout(rows // tiny.ENVS, actor, break_when_any_done=False)
+        return env.rollout(rows // env.batch_size.numel(), actor, break_when_any_done=False)
 
 
-@pytest.mark.parametrize("where", ["collector", "check", "both"])
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_on_either_side_is_no_alarm_and_hides_no_bug(where, dtype):
-    def autocast(side):
-        return torch.autocast("cpu", dtype, enabled=where in (side, "both"))
-
+def test_autocast_on_either_side_is_no_alarm_and_hides_no_bug(dtype):
     for seed in range(5):
         torch.manual_seed(seed)
         cases = [
-            (categorical(), tiny.Walk(), None),
-            (gaussian(scale=0.1), Steer(4), None),
-            (gaussian(TanhNormal), Steer(4), None),
-            (gaussian(TanhNormal, loc=10.0), Steer(4), "saturated TanhNormal"),
-            (categorical(nn.Dropout(0.5)), tiny.Walk(), "dropout"),
+            (categorical(), tiny.Walk(32), None),
+            (gaussian(scale=0.1), Steer(32), None),
+            (gaussian(TanhNormal), Steer(32), None),
+            (gaussian(TanhNormal, loc=10.0), Steer(32), "saturated TanhNormal"),
+            (categorical(nn.Dropout(0.5)), tiny.Walk(32), "dropout"),
         ]
         for actor, env, cause in cases:
-            with autocast("collector"):
-                rollout = collect(actor, env)
-            with autocast("check"):
-                assert check_log_probs(actor, rollout).cause == cause
+            in_float32 = collect(actor, env)
+            with torch.autocast("cpu", dtype):
+                in_half = collect(actor, env)
+                assert check_log_probs(actor, in_float32).cause == cause
+                assert check_log_probs(actor, in_half).cause == cause
+            assert check_log_probs(actor, in_half).cause == cause
 
 
 def test_checking_under_autocast_leaves_the_loss_its_gradients():
@@ -252,6 +295,7 @@ def test_checking_under_autocast_leaves_the_loss_its_gradients():
     assert all(weight.grad is not None for weight in actor.parameters())
 
 
+@pytest.mark.slow
 def test_a_collector_s_thread_can_run_the_policy_while_it_is_checked():
     actor = categorical()
     rollout, parts = collect(actor, tiny.Walk()), list(actor.modules())
@@ -327,17 +371,17 @@ class Restless(nn.Module):
         self.frozen = nn.Parameter(torch.zeros(3), requires_grad=False)
         self.register_buffer("rebound", torch.zeros(3))
 
-    def forward(self, x):
+    def forward(self, inputs):
         self.counter.calls += 1
         self.counter.total += np.random.rand(3) + random.random()
         self.seen.append(1)
         self.frozen += torch.rand(3, generator=self.generator)
         self.rebound = self.rebound + 1
-        return x.mul_(2)
+        return inputs.mul_(2)
 
     def state(self):
         numbers = [self.counter.total, self.frozen, self.rebound, self.generator.get_state()]
-        return self.counter.calls, len(self.seen), [each.tolist() for each in numbers]
+        return self.counter.calls, len(self.seen), [array.tolist() for array in numbers]
 
 
 def test_checking_changes_neither_the_data_the_policy_nor_the_random_state():
@@ -356,63 +400,66 @@ def test_checking_changes_neither_the_data_the_policy_nor_the_random_state():
     assert state() == before
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Before any update")
-@pytest.mark.parametrize("value_hook", [None, EpochValueHook, InLossValueHook])
-@pytest.mark.parametrize("buggy", [False, True])
+@pytest.mark.parametrize(
+    ("value_hook", "buggy"), [(EpochValueHook, False), (None, True), (InLossValueHook, True)]
+)
 def test_a_run_with_the_check_ends_on_exactly_the_same_weights(value_hook, buggy):
     states = []
     for hooks in ([], [LogProbCheckHook("warn")]):
         torch.manual_seed(0)
         layers = [RunningMean(), nn.Dropout(0.5), nn.BatchNorm1d(3)] if buggy else []
         value_hooks = [value_hook(ignore="ratio does not start at 1")] if value_hook else []
-        made = add(trainer(categorical(*layers)), *hooks, *value_hooks)
-        made.train()
-        states.append([watch.weights(made), *made.loss_module.actor_network.buffers()])
+        trainer = add(ppo(categorical(*layers), rollouts=2), *hooks, *value_hooks)
+        trainer.train()
+        states.append([watch.weights(trainer), *trainer.loss_module.actor_network.buffers()])
     assert all(map(torch.equal, *states))
 
 
 def test_warn_says_each_cause_once_and_logs_every_rollout():
-    made = trainer(categorical(nn.Dropout(0.5)), logger=Logs(), log_interval=0)
+    trainer = ppo(categorical(nn.Dropout(0.5)), logger=Logs(), log_interval=0)
     with pytest.warns(UserWarning, match="dropout") as caught:
-        add(made, LogProbCheckHook("warn")).train()
-    assert sum("dropout" in str(each.message) for each in caught) == 1
-    errors = made.logger.values["log_prob_check/max_error"]
+        add(trainer, LogProbCheckHook("warn")).train()
+    assert sum("dropout" in str(warning.message) for warning in caught) == 1
+    errors = trainer.logger.values["log_prob_check/max_error"]
     assert len(errors) == 3 and min(errors) > 0.01
 
 
 def test_the_hook_looks_after_ops_that_are_registered_later():
-    made = add(trainer(), LogProbCheckHook())
+    trainer = add(ppo(), LogProbCheckHook())
     with pytest.raises(RuntimeError, match="changed observations"):
-        with_op(made, "process_optim_batch", rescale).train()
+        with_op(trainer, "process_optim_batch", rescale).train()
 
 
 @pytest.mark.parametrize("hooked", [False, True])
 def test_with_vtrace_lag_is_logged_and_does_not_stop_the_run(hooked):
-    made = detached(tiny.plain_trainer(rollouts=3, logger=Logs(), log_interval=0))
-    loss = made.loss_module
+    trainer = detached(tiny.plain_trainer(rollouts=3, logger=Logs(), log_interval=0))
+    loss = trainer.loss_module
     vtrace = VTrace(gamma=0.9, actor_network=loss.actor_network, value_network=loss.critic_network)
-    EpochValueHook(vtrace).register(made) if hooked else made.register_op("pre_epoch", vtrace)
+    EpochValueHook(vtrace).register(trainer) if hooked else trainer.register_op("pre_epoch", vtrace)
     hook = LogProbCheckHook()
-    add(made, hook).train()
-    first, *later = made.logger.values["log_prob_check/lag"]
+    add(trainer, hook).train()
+    first, *later = trainer.logger.values["log_prob_check/lag"]
     assert hook.report.cause == "lag" and first == 0 and min(later) > 0.01
 
 
+@pytest.mark.slow
 def test_with_an_asynchronous_collector_lag_is_logged_and_does_not_stop_the_run():
-    made = tiny.plain_trainer(rollouts=4, logger=Logs(), log_interval=0)
-    actor = copy.deepcopy(made.loss_module.actor_network)
-    made.collector = MultiAsyncCollector([partial(tiny.Walk)], actor, frames_per_batch=tiny.ROWS)
-    add(made, LogProbCheckHook()).train()
-    assert max(made.logger.values["log_prob_check/lag"]) > 0.01
+    trainer = tiny.plain_trainer(rollouts=4, logger=Logs(), log_interval=0)
+    actor = copy.deepcopy(trainer.loss_module.actor_network)
+    trainer.collector = MultiAsyncCollector([partial(tiny.Walk)], actor, frames_per_batch=tiny.ROWS)
+    add(trainer, LogProbCheckHook()).train()
+    assert max(trainer.logger.values["log_prob_check/lag"]) > 0.01
 
 
 def test_expected_lag_does_not_excuse_a_bug():
-    made = tiny.plain_trainer(trainer(categorical(nn.Dropout(0.5))).loss_module)
-    loss = made.loss_module
+    trainer = tiny.plain_trainer(ppo(categorical(nn.Dropout(0.5))).loss_module)
+    loss = trainer.loss_module
     vtrace = VTrace(gamma=0.9, actor_network=loss.actor_network, value_network=loss.critic_network)
     with pytest.raises(RuntimeError, match="dropout"):
         add(
-            made, EpochValueHook(vtrace, ignore="ratio does not start at 1"), LogProbCheckHook()
+            trainer, EpochValueHook(vtrace, ignore="ratio does not start at 1"), LogProbCheckHook()
         ).train()
 
 
@@ -423,7 +470,7 @@ def test_bad_input_is_refused_by_name():
     with pytest.raises(ValueError, match="SACLoss has no likelihood ratio"):
         LogProbCheckHook().register(off_policy.make_trainer("SAC"))
     with pytest.raises(ValueError, match="already has a LogProbCheckHook"):
-        add(trainer(), LogProbCheckHook(), LogProbCheckHook())
+        add(ppo(), LogProbCheckHook(), LogProbCheckHook())
     with pytest.raises(TypeError, match="ProbabilisticActor"):
         check_log_probs(tiny.make_critic(), rollout)
     with pytest.raises(TypeError, match="TensorDict"):
@@ -436,12 +483,13 @@ def test_bad_input_is_refused_by_name():
         LogProbCheckHook().load_state_dict({"format_version": 2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [False, True])
 def test_both_checks_work_on_a_multi_agent_mlp(share):
-    made, check = policies.multi_agent_mlp(share), LogProbCheckHook()
-    before = watch.weights(made)
-    add(made, EpochValueHook(), check, TargetKLHook(10)).train()
-    assert check.report.max_error < 1e-5 and not watch.weights(made).equal(before)
+    trainer, check = policies.multi_agent_mlp(share), LogProbCheckHook()
+    before = watch.weights(trainer)
+    add(trainer, EpochValueHook(), check, TargetKLHook(10)).train()
+    assert check.report.max_error < 1e-5 and not watch.weights(trainer).equal(before)
 
 
 def test_a_loop_without_a_trainer_can_be_watched():

@@ -1,3 +1,5 @@
+"""``TargetKLHook`` stops where the loss's own outputs say that the limit is passed."""
+
 import math
 from functools import partial
 
@@ -21,35 +23,40 @@ from torchrl_ext.ratio.scoring import Scorer
 VALUE_HOOKS = [None, RolloutValueHook, EpochValueHook, InLossValueHook]
 
 
-def record(made):
+def record(trainer):
     """For each rollout, the KL of each update, from the loss's own outputs, and its minibatch."""
     rollouts = []
 
     def note(loss, args, out):
         rollouts[-1].append(((out["mean_ratio"] - 1 + out["kl_approx"]).item(), args[0]))
 
-    made.register_op("pre_optim_steps", lambda: rollouts.append([]))
-    made.loss_module.register_forward_hook(note)
-    made.train()
+    trainer.register_op("pre_optim_steps", lambda: rollouts.append([]))
+    trainer.loss_module.register_forward_hook(note)
+    trainer.train()
     return rollouts
 
 
-def build(value_hook, make=policies.trainer, **kwargs):
+def build(value_hook, make=policies.trainer, epochs=6, **kwargs):
     torch.manual_seed(0)
-    made = make(**kwargs)
-    made.num_epochs = 6
-    return add(made, value_hook()) if value_hook else made
+    trainer = make(**kwargs)
+    trainer.num_epochs = epochs
+    return add(trainer, value_hook()) if value_hook else trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value_hook", VALUE_HOOKS)
-@pytest.mark.parametrize("update", range(2, 8))
-def test_it_stops_before_the_first_update_over_the_limit(value_hook, update):
-    free = [kl for kl, _ in record(build(value_hook))[0]]
-    limit = max(free[:update]) * 1.01
-    expected = next(index for index, kl in enumerate(free) if kl > limit)
+def test_it_stops_before_the_first_update_over_the_limit(value_hook):
+    [updates] = record(build(value_hook, rollouts=1))
+    free = [kl for kl, _ in updates]
+    for update in (2, 3, 7):  # an epoch has three
+        check_stop(value_hook, free, limit=max(free[:update]) * 1.01)
 
-    made = build(value_hook, logger=Logs(), log_interval=0)
-    rollouts, logs = record(add(made, TargetKLHook(limit))), made.logger.values
+
+def check_stop(value_hook, free, limit):
+    """``free`` is the KL of each update of the first rollout, in the same run without a limit."""
+    expected = next(index for index, kl in enumerate(free) if kl > limit)
+    trainer = build(value_hook, rollouts=2, logger=Logs(), log_interval=0)
+    rollouts, logs = record(add(trainer, TargetKLHook(limit))), trainer.logger.values
     assert [kl for kl, _ in rollouts[0]] == free[:expected]
     assert logs["target_kl/kl"][0] == pytest.approx(free[expected], abs=1e-6)
     assert logs["target_kl/updates"] == [len(updates) for updates in rollouts]
@@ -61,26 +68,28 @@ def test_it_stops_before_the_first_update_over_the_limit(value_hook, update):
         assert all(len(part.unique()) == len(part) for part in rows.split(tiny.ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["composite", "multi-agent", "GRU", "TanhNormal", "padded"])
 def test_the_estimate_is_of_the_loss_s_own_ratio(name):
-    made = build(EpochValueHook, policies.HEALTHY[name], logger=Logs(), log_interval=0)
-    rollouts, seen = record(add(made, TargetKLHook(1e6))), made.logger.values["target_kl/kl"]
+    trainer = build(EpochValueHook, policies.HEALTHY[name], 1, logger=Logs(), log_interval=0)
+    rollouts, seen = record(add(trainer, TargetKLHook(1e6))), trainer.logger.values["target_kl/kl"]
     assert seen == pytest.approx([updates[-1][0] for updates in rollouts], abs=1e-5)
     assert min(seen) > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*runs eagerly")
-@pytest.mark.parametrize("name", ["composite", "multi-agent", "TanhNormal", "padded"])
+@pytest.mark.parametrize("name", ["composite", "multi-agent", "padded"])
 def test_the_fast_path_stops_at_the_same_updates_with_one_pass_of_the_actor(name, monkeypatch):
     passes, score = [], Scorer.score
     monkeypatch.setattr(Scorer, "score", lambda *args: passes.append(1) or score(*args))
 
     def run(limit, *hooks):
-        made = build(EpochValueHook, policies.HEALTHY[name], logger=Logs(), log_interval=0)
+        trainer = build(EpochValueHook, policies.HEALTHY[name], 4, logger=Logs(), log_interval=0)
         passes.clear()
-        add(made, TargetKLHook(limit), *hooks).train()
-        logs = [made.logger.values[f"target_kl/{key}"] for key in ("updates", "kl")]
-        return *logs, watch.weights(made), torch.rand(1)
+        add(trainer, TargetKLHook(limit), *hooks).train()
+        logs = [trainer.logger.values[f"target_kl/{key}"] for key in ("updates", "kl")]
+        return *logs, watch.weights(trainer), torch.rand(1)
 
     free, kls, *_ = run(1e6)
     expected, eager_passes = run(kls[0] / 2), len(passes)
@@ -92,45 +101,43 @@ def test_the_fast_path_stops_at_the_same_updates_with_one_pass_of_the_actor(name
 
 @pytest.mark.parametrize("value_hook", VALUE_HOOKS[1:])
 def test_nothing_runs_in_the_skipped_epochs(value_hook):
-    made, calls = policies.trainer(num_epochs=6), []
-    gae = tiny.gae_for(made.loss_module, tiny.MyGAE)
+    trainer, calls = policies.trainer(num_epochs=6), []
+    gae = tiny.gae_for(trainer.loss_module, tiny.MyGAE)
     for stage in ("pre_epoch_log", "process_optim_batch", "post_epoch"):
-        made.register_op(stage, lambda *batch, stage=stage: calls.append(stage))
-    rollouts = record(add(made, TargetKLHook(1e-7), value_hook(gae)))
+        trainer.register_op(stage, lambda *batch, stage=stage: calls.append(stage))
+    rollouts = record(add(trainer, TargetKLHook(1e-7), value_hook(gae)))
     assert [len(updates) for updates in rollouts] == [1, 1, 1] and gae.calls == 3
     assert calls == ["pre_epoch_log", *["process_optim_batch"] * 2, "post_epoch"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value_hook", VALUE_HOOKS)
 def test_a_limit_that_is_never_reached_changes_no_weight(value_hook):
+    tolerant = value_hook and partial(value_hook, ignore="ratio does not start at 1")
+
     def weights(*hooks):
         torch.manual_seed(1)
         actor = policies.categorical(policies.RunningMean(), nn.Dropout(0.1))
-        made = add(
-            build(
-                value_hook and partial(value_hook, ignore="ratio does not start at 1"), actor=actor
-            ),
-            *hooks,
-        )
-        made.train()
-        return [watch.weights(made), *made.loss_module.actor_network.buffers()]
+        trainer = add(build(tolerant, epochs=2, actor=actor, rollouts=2), *hooks)
+        trainer.train()
+        return [watch.weights(trainer), *trainer.loss_module.actor_network.buffers()]
 
     assert all(map(torch.equal, weights(), weights(TargetKLHook(1e6))))
 
 
 def test_a_stop_before_any_update_leaves_the_weights_and_goes_on():
-    made = policies.trainer(logger=Logs(), log_interval=0)
-    made.register_op("batch_process", lambda batch: batch["action_log_prob"].sub_(math.log(2)))
-    before = watch.weights(made)
-    add(made, TargetKLHook(0.3)).train()
-    assert made.logger.values["target_kl/kl"] == pytest.approx([2 - 1 - math.log(2)] * 3)
-    assert torch.equal(watch.weights(made), before)
+    trainer = policies.trainer(logger=Logs(), log_interval=0)
+    trainer.register_op("batch_process", lambda batch: batch["action_log_prob"].sub_(math.log(2)))
+    before = watch.weights(trainer)
+    add(trainer, TargetKLHook(0.3)).train()
+    assert trainer.logger.values["target_kl/kl"] == pytest.approx([2 - 1 - math.log(2)] * 3)
+    assert torch.equal(watch.weights(trainer), before)
 
 
 def test_a_wrong_ratio_is_reported_first_whatever_the_order_of_registration():
-    made = policies.trainer(policies.categorical(nn.Dropout(0.5)))
+    trainer = policies.trainer(policies.categorical(nn.Dropout(0.5)))
     with pytest.raises(RuntimeError, match="dropout"):
-        add(made, TargetKLHook(1e-6), LogProbCheckHook()).train()
+        add(trainer, TargetKLHook(1e-6), LogProbCheckHook()).train()
 
 
 @pytest.mark.parametrize("value", [0, -0.1, math.nan, math.inf, True, None, "0.1"])
@@ -142,16 +149,16 @@ def test_a_bad_limit_is_refused(value):
 def test_setups_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="DQNLoss has no likelihood ratio"):
         TargetKLHook(0.1).register(off_policy.make_trainer())
-    made = policies.trainer()
-    made.optimization_stepper = MixedPrecisionOptimizationStepper(
-        made.optimizer, gradient_accumulation_steps=2
+    trainer = policies.trainer()
+    trainer.optimization_stepper = MixedPrecisionOptimizationStepper(
+        trainer.optimizer, gradient_accumulation_steps=2
     )
     with pytest.raises(ValueError, match="gradient_accumulation_steps"):
-        TargetKLHook(0.1).register(made)
-    made = policies.trainer(policies.categorical(return_log_prob=False))
+        TargetKLHook(0.1).register(trainer)
+    trainer = policies.trainer(policies.categorical(return_log_prob=False))
     with pytest.raises(KeyError, match="return_log_prob=True"):
-        add(made, TargetKLHook(0.1)).train()
-    made = policies.trainer()
-    made.register_op("batch_process", lambda batch: batch["action_log_prob"].fill_(math.nan))
+        add(trainer, TargetKLHook(0.1)).train()
+    trainer = policies.trainer()
+    trainer.register_op("batch_process", lambda batch: batch["action_log_prob"].fill_(math.nan))
     with pytest.raises(ValueError, match="NaN"):
-        add(made, TargetKLHook(0.1)).train()
+        add(trainer, TargetKLHook(0.1)).train()

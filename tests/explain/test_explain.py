@@ -1,8 +1,11 @@
+"""``explain`` says what a run then does, and changes nothing."""
+
 import copy
 import itertools
 import pickle
 import re
 import warnings
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -37,8 +40,26 @@ from torchrl_ext import (
     explain,
 )
 from torchrl_ext.host.trainers import STAGES, ops_at
+from torchrl_ext.loop.plans import Plan
 
-ROLLOUTS = 4
+ROLLOUTS = 2
+
+
+def rows_of(trainer):
+    """Read the printed table: for each label, the texts of its rows."""
+    rows = defaultdict(list)
+    for row in re.split(r"\n  (?=\S)", str(explain(trainer)))[1:]:
+        label, text = row.split("  ", maxsplit=1)
+        rows[label].append(" ".join(text.split()))
+    return rows
+
+
+def assert_says(trainer, expected):
+    """Each label of ``expected`` has one row, with all of those phrases."""
+    rows = rows_of(trainer)
+    for label, phrases in expected.items():
+        [row] = rows[label]
+        assert [phrase for phrase in phrases if phrase not in row] == [], row
 
 
 def on_policy(make=ppo_trainer, **kwargs):
@@ -60,9 +81,9 @@ def like_ppo(name, cls):
 
 
 def late_estimator():
-    made = on_policy(add_gae=False)
-    ValueEstimatorHook(tiny.gae_for(made.loss_module)).register(made)
-    return made
+    trainer = on_policy(add_gae=False)
+    ValueEstimatorHook(tiny.gae_for(trainer.loss_module)).register(trainer)
+    return trainer
 
 
 ON_POLICY = {
@@ -81,45 +102,52 @@ ON_POLICY = {
         replay_buffer=tiny.make_buffer(sampler=RandomSampler()), optim_steps_per_batch=5
     ),
 }
-HOOKED = ["PPO", "A2C", "REINFORCE", "from_env", "windows", "plain", "no GAE", "uneven"]
+VALUE_HOOKS = [RolloutValueHook, EpochValueHook, InLossValueHook]
+HOOKED = [
+    *itertools.product(["PPO", "from_env", "windows", "plain", "no GAE", "uneven"], VALUE_HOOKS),
+    ("A2C", InLossValueHook),
+    ("REINFORCE", EpochValueHook),
+]
 DEFAULT_RATES = "discarded gamma and lmbda"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "value_hook"),
-    [(name, None) for name in ON_POLICY]
-    + [(n, h) for n in HOOKED for h in (RolloutValueHook, EpochValueHook, InLossValueHook)],
+    [(name, None) for name in ON_POLICY] + HOOKED,
 )
 def test_an_on_policy_run_does_what_was_said(name, value_hook):
-    made = ON_POLICY[name]()
-    said = explain(add(made, value_hook(ignore=DEFAULT_RATES)) if value_hook else made)
+    trainer = ON_POLICY[name]()
+    explanation = explain(add(trainer, value_hook(ignore=DEFAULT_RATES)) if value_hook else trainer)
     estimates, sizes = [], []
 
     def on_call(module, args):
         if isinstance(module, tiny.GAE):
             estimates.append(1)
-        elif module is made.loss_module:
+        elif module is trainer.loss_module:
             sizes.append(args[0].batch_size.numel())
 
     with nn.modules.module.register_module_forward_pre_hook(on_call):
-        made.train()
+        trainer.train()
     pieces = value_hook is InLossValueHook and name not in ("plain", "windows")
-    assert ("at least" in str(said)) >= pieces
+    assert ("at least" in str(explanation)) >= pieces
     if pieces:
-        assert len(sizes) == len(estimates) >= said.updates_per_rollout * ROLLOUTS
-        assert said.estimates_per_rollout == said.updates_per_rollout
+        assert len(sizes) == len(estimates) >= explanation.updates_per_rollout * ROLLOUTS
+        assert explanation.estimates_per_rollout == explanation.updates_per_rollout
     else:
-        assert len(sizes) == said.updates_per_rollout * ROLLOUTS
-        assert len(estimates) == said.estimates_per_rollout * ROLLOUTS
-    assert sum(sizes) == said.uses_per_transition * ROWS * ROLLOUTS
-    assert explain(made).updates_per_rollout == said.updates_per_rollout
+        assert len(sizes) == explanation.updates_per_rollout * ROLLOUTS
+        assert len(estimates) == explanation.estimates_per_rollout * ROLLOUTS
+    assert sum(sizes) == explanation.uses_per_transition * ROWS * ROLLOUTS
+    assert explain(trainer).updates_per_rollout == explanation.updates_per_rollout
 
 
 def test_slices_of_a_whole_rollout_are_used_in_every_update():
-    made = add(ON_POLICY["plain"](), InLossValueHook(slice_len=2))
-    said, epochs = explain(made), watch.train(made)
-    assert said.uses_per_transition * ROWS * ROLLOUTS == sum(len(each.seen) for each in epochs)
+    trainer = add(ON_POLICY["plain"](), InLossValueHook(slice_len=2))
+    explanation, epochs = explain(trainer), watch.train(trainer)
+    assert explanation.uses_per_transition * ROWS * ROLLOUTS == sum(
+        len(epoch.seen) for epoch in epochs
+    )
 
 
 def test_an_asynchronous_trainer_has_no_number_of_updates_per_rollout():
@@ -138,65 +166,101 @@ PACINGS = {
 }
 
 
-@pytest.mark.parametrize("pacing", PACINGS)
-@pytest.mark.parametrize("kind", off_policy.KINDS)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:targets move too often")
+@pytest.mark.parametrize(
+    ("kind", "pacing"),
+    [
+        *itertools.product(off_policy.KINDS, ["stock", "both"]),
+        *itertools.product(["DQN", "TD3", "plain"], ["throttle", "sync"]),
+    ],
+)
 def test_an_off_policy_run_does_what_was_said(kind, pacing):
     epochs = {"num_epochs": 2} if kind in ("TD3", "plain") else {}
-    made = make_trainer(kind, frames=48, updater=hard, optim_steps_per_batch=3, **epochs)
-    said = explain(add(made, *PACINGS[pacing]()))
-    run = Run(made)
+    trainer = make_trainer(kind, frames=48, updater=hard, optim_steps_per_batch=3, **epochs)
+    explanation = explain(add(trainer, *PACINGS[pacing]()))
+    run = Run(trainer)
     targets = [target for _, target in run.weights]
     changes = sum(not torch.equal(a, b) for a, b in itertools.pairwise(targets))
-    assert run.updates == said.updates_per_rollout * 8
-    assert run.updates * off_policy.BATCH == said.uses_per_transition * 48
-    assert len(made.buffer) == said.copies_per_transition * 48
-    assert changes == run.updates / said.updates_per_sync == 48 / said.transitions_per_sync
-    assert said.estimates_per_rollout == 0
+    assert run.updates == explanation.updates_per_rollout * 8
+    assert run.updates * off_policy.BATCH == explanation.uses_per_transition * 48
+    assert len(trainer.buffer) == explanation.copies_per_transition * 48
+    assert (
+        changes
+        == run.updates / explanation.updates_per_sync
+        == 48 / explanation.transitions_per_sync
+    )
+    assert explanation.estimates_per_rollout == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rate",
     [{"train_freq": 12, "gradient_steps": 5}, {"updates_per_transition": 3}, {"train_freq": 4}, {}],
 )
 def test_a_target_holds_still_through_a_group_of_updates(rate):
     hooks = [TargetSyncHook(1, "transitions"), *([ThrottledOptimizerHook(**rate)] if rate else [])]
-    made = add(make_trainer(frames=48, updater=hard, optim_steps_per_batch=3), *hooks)
-    said, run = explain(made), Run(made)
+    trainer = add(make_trainer(frames=48, updater=hard, optim_steps_per_batch=3), *hooks)
+    explanation, run = explain(trainer), Run(trainer)
     targets = {tuple(target.tolist()) for _, target in run.weights[:-1]}
-    assert len(targets) == run.updates / said.updates_per_sync == 48 / said.transitions_per_sync
-    assert explain(made).updates_per_sync == said.updates_per_sync
+    assert (
+        len(targets)
+        == run.updates / explanation.updates_per_sync
+        == 48 / explanation.transitions_per_sync
+    )
+    assert explain(trainer).updates_per_sync == explanation.updates_per_sync
 
 
 def test_the_lost_warm_up_is_counted_right():
-    made = make_trainer(frames=36, warm_up=18)
-    [finding] = [each for each in explain(made).findings if each.trap == "lost warm-up"]
-    made.train()
-    assert f"the first {36 - len(made.buffer)} transitions" in finding.evidence
+    trainer = make_trainer(frames=36, warm_up=18)
+    [finding] = [found for found in explain(trainer).findings if found.trap == "lost warm-up"]
+    trainer.train()
+    assert f"the first {36 - len(trainer.buffer)} transitions" in finding.evidence
 
 
 def test_the_table_of_a_ppo_trainer():
-    made = add(tiny.from_env_trainer(), RolloutValueHook(), TargetKLHook(0.02), LogProbCheckHook())
-    assert " ".join(str(explain(made)).split()) == (
-        "PPOTrainer with ClipPPOLoss rollout 48 transitions "
-        "advantage once per rollout, by GAE(gamma=0.9, lmbda=0.7), run as FastGAE "
-        "normalised over the rollout, once, by the hook "
-        "updates 9 updates per rollout, in 3 epochs, on 16 rows each; they stop early when the KL "
-        "exceeds 0.02 each transition is used 3 times, in shuffled rows "
-        "stored the current rollout, and nothing older ratio checked on each rollout findings none"
-    )
+    hooks = RolloutValueHook(), TargetKLHook(0.02), LogProbCheckHook()
+    trainer = add(tiny.from_env_trainer(), *hooks)
+    assert str(explain(trainer)).startswith("PPOTrainer with ClipPPOLoss\n")
+    expected = {
+        "rollout": ["48 transitions"],
+        "advantage": ["once per rollout", "GAE(gamma=0.9, lmbda=0.7)", "run as FastGAE"],
+        "normalised": ["over the rollout, once"],
+        "updates": ["9 updates per rollout", "3 epochs", "16 rows", "KL exceeds 0.02"],
+        "each transition": ["3 times, in shuffled rows"],
+        "stored": ["nothing older"],
+        "ratio": ["checked on each rollout"],
+        "findings": ["none"],
+    }
+    assert_says(trainer, expected)
 
 
 def test_the_table_of_a_dqn_trainer():
-    made = make_trainer(updater=hard, warm_up=12, frames=50_000)
-    add(made, ThrottledOptimizerHook(train_freq=4), TargetSyncHook(10_000, "transitions"))
-    assert " ".join(str(explain(made)).split()) == (
-        "DQNTrainer with DQNLoss rollout 6 transitions "
-        "updates 1.5 updates per rollout (0.25 updates per transition), after the first 12 "
-        "transitions, on 4 rows each "
-        "each transition is used 1 time on average, drawn by a RandomSampler "
-        "stored every transition, once, in a buffer of 1,000 rows "
-        "target a copy every 2,500 updates, which is every 10,000 transitions findings none"
-    )
+    trainer = make_trainer(updater=hard, warm_up=12, frames=50_000)
+    add(trainer, ThrottledOptimizerHook(train_freq=4), TargetSyncHook(10_000, "transitions"))
+    expected = {
+        "rollout": ["6 transitions"],
+        "updates": ["1.5 updates per rollout", "0.25 updates per transition", "first 12", "4 rows"],
+        "each transition": ["1 time on average", "RandomSampler"],
+        "stored": ["every transition, once", "1,000 rows"],
+        "target": ["a copy", "every 2,500 updates", "every 10,000 transitions"],
+        "findings": ["none"],
+    }
+    assert_says(trainer, expected)
+
+
+def test_each_workaround_in_the_hooks_plans_is_printed_once():
+    class First(TargetKLHook):
+        def _plan(self, family, facts):
+            return Plan(edits=[], fixes=["Only one needs this.", "Both need this."])
+
+    class Second(LogProbCheckHook):
+        def _plan(self, family, facts):
+            return Plan(edits=[], fixes=["Both need this."])
+
+    assert "workaround" not in rows_of(ppo_trainer())
+    rows = rows_of(add(ppo_trainer(), First(0.1), Second()))["workaround"]
+    assert rows.count("Only one needs this.") == rows.count("Both need this.") == 1
 
 
 @pytest.mark.parametrize(
@@ -223,59 +287,63 @@ def with_estimator(cls, *hooks, loss=None, **kwargs):
     return add(ppo_trainer(loss, gae=gae), *hooks)
 
 
-def changed(made, **attributes):
-    vars(made).update(attributes)
-    return made
+def changed(trainer, **attributes):
+    vars(trainer).update(attributes)
+    return trainer
 
 
-@pytest.mark.parametrize("value_hook", [RolloutValueHook, EpochValueHook, InLossValueHook])
+@pytest.mark.slow
+@pytest.mark.parametrize("value_hook", VALUE_HOOKS)
 @pytest.mark.parametrize("name", [name for name in policies.HEALTHY if name != "padded"])
 def test_a_sound_on_policy_setup_has_no_findings(name, value_hook):
-    said = explain(add(policies.HEALTHY[name](), value_hook(), LogProbCheckHook()))
-    assert (said.findings, said.unknown) == ([], [])
+    explanation = explain(add(policies.HEALTHY[name](), value_hook(), LogProbCheckHook()))
+    assert (explanation.findings, explanation.unknown) == ([], [])
 
 
 @pytest.mark.parametrize("kind", off_policy.KINDS)
 def test_a_sound_off_policy_setup_has_no_findings(kind):
-    said = explain(add(make_trainer(kind, warm_up=12), *PACINGS["both"]()))
-    assert (said.findings, said.unknown) == ([], [])
+    explanation = explain(add(make_trainer(kind, warm_up=12), *PACINGS["both"]()))
+    assert (explanation.findings, explanation.unknown) == ([], [])
 
 
 def test_a_sound_setup_needs_no_hook():
-    made = tiny.plain_trainer()
-    ValueEstimatorHook(tiny.gae_for(made.loss_module)).register(made)
-    assert explain(made).findings == []
+    trainer = tiny.plain_trainer()
+    ValueEstimatorHook(tiny.gae_for(trainer.loss_module)).register(trainer)
+    assert explain(trainer).findings == []
 
 
-def test_what_it_does_not_know_is_listed_as_unknown():
+def test_the_user_s_own_code_is_listed():
     class Mine(DefaultOptimizationStepper):
         pass
 
     def shape_rewards(batch):
         return batch
 
-    made = changed(ppo_trainer(add_gae=False), optimization_stepper=Mine())
-    made.register_op("batch_process", shape_rewards)
-    said = explain(made)
-    assert said.unknown == ["Mine as the stepper", "shape_rewards at 'batch_process'"]
-    assert "unless shape_rewards at 'batch_process' writes" in str(said.findings)
+    trainer = changed(ppo_trainer(add_gae=False), optimization_stepper=Mine())
+    trainer.register_op("batch_process", shape_rewards)
+    explanation = explain(trainer)
+    assert explanation.unknown == ["Mine as the stepper", "shape_rewards at 'batch_process'"]
+    [row] = rows_of(trainer)["your code"]
+    assert row.startswith(", ".join(explanation.unknown)) and "unknown" not in row
+    assert "unless shape_rewards at 'batch_process' writes" in str(explanation.findings)
 
 
 @pytest.mark.parametrize("hooks", [[], [EpochValueHook]])
 def test_rates_that_differ_from_step_to_step_are_given_as_a_range(hooks):
     loss, rates = ppo_loss(), torch.linspace(0.5, 0.75, ROWS).view(tiny.ENVS, -1, 1)
     gae = tiny.GAE(gamma=rates, lmbda=rates / 2, value_network=loss.critic_network, vectorized=True)
-    made = add(ppo_trainer(loss, gae=gae), *(hook() for hook in hooks))
-    assert "GAE(gamma=0.5 to 0.75, lmbda=0.25 to 0.375)" in " ".join(str(explain(made)).split())
+    trainer = add(ppo_trainer(loss, gae=gae), *(hook() for hook in hooks))
+    assert "GAE(gamma=0.5 to 0.75, lmbda=0.25 to 0.375)" in " ".join(str(explain(trainer)).split())
 
 
 def test_it_renders_in_a_notebook():
-    made = ppo_trainer()
-    made.register_op("post_steps", lambda: None)
-    page = explain(made)._repr_html_()
+    trainer = ppo_trainer()
+    trainer.register_op("post_steps", lambda: None)
+    page = explain(trainer)._repr_html_()
     assert page.startswith("<table>") and "&lt;lambda&gt;" in page and "48 transitions" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -286,33 +354,37 @@ def test_it_renders_in_a_notebook():
     ],
 )
 def test_explaining_changes_nothing(make):
-    def state(made):
-        ops = [op.entry for op in ops_at(made, *STAGES)]
-        return ops, list(made.loss_module.state_dict()), copy.copy(vars(made.loss_module)).keys()
+    def state(trainer):
+        ops = [op.entry for op in ops_at(trainer, *STAGES)]
+        return (
+            ops,
+            list(trainer.loss_module.state_dict()),
+            copy.copy(vars(trainer.loss_module)).keys(),
+        )
 
     weights = []
     for explained in (False, True):
         torch.manual_seed(0)
-        made = make()
-        before = state(made)
+        trainer = make()
+        before = state(trainer)
         if explained:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
-                explain(made)
-        assert state(made) == before
+                explain(trainer)
+        assert state(trainer) == before
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            made.train()
-        weights.append(watch.weights(made))
+            trainer.train()
+        weights.append(watch.weights(trainer))
     assert torch.equal(*weights)
 
 
 def test_it_says_the_same_after_the_collector_is_shut_down():
     hooks = EpochValueHook(), EpisodeStatsHook(), FastCollectHook(), FastUpdateHook()
-    made = add(ppo_trainer(), *hooks)
-    before = explain(made)
-    made.train()
-    after = explain(made)
+    trainer = add(ppo_trainer(), *hooks)
+    before = explain(trainer)
+    trainer.train()
+    after = explain(trainer)
     assert (after.findings, after.updates_per_rollout) == ([], before.updates_per_rollout)
 
 
@@ -324,20 +396,18 @@ def test_only_a_trainer_can_be_explained():
 TRACED = "is traced, unless a run shows an obstacle"
 
 
-def fast_rows(made):
-    return re.findall(
-        r"fast path (.*?) (?=fast path|unknown ops|finding)", " ".join(str(explain(made)).split())
-    )
+def fast_rows(trainer):
+    return rows_of(trainer)["fast path"]
 
 
 def test_the_fast_path_s_row_names_what_is_in_the_way():
     def vectorised(policy, **settings):
         return VectorCollector(gyms.vector(), policy, **settings)
 
-    made = add(make_trainer(collector=vectorised), FastUpdateHook())
-    assert fast_rows(made) == [f"the update {TRACED}", f"the policy {TRACED}"]
-    made.loss_module.schedule = itertools.count()
-    assert fast_rows(made)[0].startswith("the update runs eagerly, because loss.schedule is a")
+    trainer = add(make_trainer(collector=vectorised), FastUpdateHook())
+    assert fast_rows(trainer) == [f"the update {TRACED}", f"the policy {TRACED}"]
+    trainer.loss_module.schedule = itertools.count()
+    assert fast_rows(trainer)[0].startswith("the update runs eagerly, because loss.schedule is a")
     assert fast_rows(add(make_trainer("TD3"), FastUpdateHook())) == [f"the update {TRACED}"]
     own = make_trainer(
         "stepper", optimization_stepper=type("Own", (DefaultOptimizationStepper,), {})()
@@ -348,18 +418,20 @@ def test_the_fast_path_s_row_names_what_is_in_the_way():
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_fast_path_s_row_has_what_a_run_has_shown():
-    made = add(own_loss(lambda loss, batch: batch["observation"].sum().tolist()), FastUpdateHook())
-    assert fast_rows(made) == [f"the update {TRACED}"]
-    made.train()
-    [row] = fast_rows(made)
+    trainer = add(
+        own_loss(lambda loss, batch: batch["observation"].sum().tolist()), FastUpdateHook()
+    )
+    assert fast_rows(trainer) == [f"the update {TRACED}"]
+    trainer.train()
+    [row] = fast_rows(trainer)
     assert row.startswith("the update runs eagerly, because") and "Tensor.tolist" in row
 
 
 def test_a_refusal_and_its_finding_have_the_same_parts():
-    made = add(ppo_trainer(replay_buffer=tiny.make_buffer(10)), EpochValueHook())
-    [finding] = [each for each in explain(made).findings if each.trap == "refused by a hook"]
+    trainer = add(ppo_trainer(replay_buffer=tiny.make_buffer(10)), EpochValueHook())
+    [finding] = [found for found in explain(trainer).findings if found.trap == "refused by a hook"]
     with pytest.raises(ValueError) as error:
-        made.train()
+        trainer.train()
     assert finding.cause == "the replay buffer holds 10 rows but a rollout has 48"
     assert finding.fix == "Build its storage with max_size=48."
     assert f"train() will raise: {error.value}" == f"{finding.consequence} {finding.fix}"

@@ -1,4 +1,7 @@
-"""For each rule, trainers that break it."""
+"""For each rule, trainers that break it.
+
+A new rule gets a line in ``WRONG`` or ``UNUSUAL``, with the fields of ``Broken`` but the severity.
+"""
 
 import copy
 from collections.abc import Callable
@@ -50,7 +53,7 @@ class Broken(NamedTuple):
     severity: str
     make: Callable
     hook: Callable | None
-    """One that answers for the rule. With None, a hook fixes it."""
+    """A hook that enforces the rule. With None, only the stock trainer is explained."""
     runs: bool = True
     """Whether the trainer can train to its end if the rule is ignored."""
 
@@ -227,6 +230,12 @@ def borrowed_environment():
     return add(trainer, LogValidationReward(environment=env, policy_exploration=policy, **settings))
 
 
+def own_evaluation():
+    trainer = make_trainer()
+    env, policy = trainer.collector.env, trainer.collector.policy
+    return with_op(trainer, "post_steps", lambda: env.rollout(2, policy))
+
+
 def in_a_thread(share):
     def collector(policy, **settings):
         acting = TensorDictSequential(*policy[0], policy[1])  # another container, the same layers
@@ -235,7 +244,7 @@ def in_a_thread(share):
     return make_trainer(collector=collector, owned=True, async_collection=True)
 
 
-DOUBLING = TensorDictModule(lambda x: 2 * x, "observation", "observation")
+DOUBLING = TensorDictModule(lambda seen: 2 * seen, "observation", "observation")
 RATIO, SHUFFLED = "ratio does not start at 1", "recurrent network on shuffled rows"
 WRONG = [
     ("advantages on shuffled rows", without_gae, None),
@@ -340,6 +349,7 @@ WRONG = [
     ("masked actions taken", planted.exploration_has_no_mask, throttle),
     ("one environment in every slot", one_instance, EpochValueHook, False),
     ("evaluation in the training environment", borrowed_environment, throttle, False),
+    ("evaluation in the training environment", own_evaluation, throttle, False),
     ("policy shared between threads", partial(in_a_thread, share=True), throttle, False),
 ]
 UNUSUAL = [

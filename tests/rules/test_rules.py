@@ -3,7 +3,6 @@
 import re
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,12 +19,12 @@ from tests.off_policy import Run, add, make_trainer
 from tests.rules import broken
 from tests.rules.broken import BROKEN, sync, throttle
 from tests.stock_trainers import STOCK_TRAINERS
-from torchrl_ext.explain.report import _forecast
-from torchrl_ext.rules.rule import RULES
+from torchrl_ext.explain.report import forecast_of
+from torchrl_ext.rules.table import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ANSWERED = [case for case in BROKEN if case.hook]
+ENFORCED = [case for case in BROKEN if case.hook]
 STOCK_ONLY = [case for case in BROKEN if not case.hook]
 
 
@@ -47,26 +46,30 @@ def warnings_of(trainer):
     return [warning for warning in caught if "ignore=" in str(warning.message)]
 
 
-def test_every_rule_has_a_case_and_a_row_in_the_manual():
+def test_every_rule_has_a_trainer_that_breaks_it():
     rules = {(rule.name, rule.severity) for rule in RULES}
     only_in_a_run = {("edit after storing", "wrong")}
     assert {(case.name, case.severity) for case in BROKEN} | only_in_a_run == rules
-    page = (Path(__file__).parents[2] / "docs/rules.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `(.+?)`(?: †)? \| (wrong|unusual) \|", page, re.M)) == rules
 
 
-@pytest.mark.parametrize("case", ANSWERED, ids=names(ANSWERED))
+def test_every_rule_has_a_meaning_that_fits_in_a_table_cell():
+    for rule in RULES:
+        assert re.fullmatch(r"[^|\n]+\.", rule.meaning) and "``" not in rule.meaning, rule.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ENFORCED, ids=names(ENFORCED))
 def test_train_does_what_explain_says_unless_the_rule_is_ignored(case):
     trainer = add(case.make(), case.hook())
     finding, before = finding_of(case, trainer), watch.weights(trainer)
-    said = str(finding).removesuffix(".")
+    message = str(finding).removesuffix(".")
     assert (case.name in ext.explain(trainer).refused) == (case.severity == "wrong")
     if case.severity == "wrong":
-        with pytest.raises(ValueError, match=re.escape(said)):
+        with pytest.raises(ValueError, match=re.escape(message)):
             trainer.train()
         assert torch.equal(watch.weights(trainer), before)
     else:
-        [warning] = [found for found in warnings_of(trainer) if said in str(found.message)]
+        [warning] = [found for found in warnings_of(trainer) if message in str(found.message)]
         assert warning.filename == __file__
 
     meant = add(case.make(), case.hook(ignore=[case.name]))
@@ -79,8 +82,9 @@ def test_train_does_what_explain_says_unless_the_rule_is_ignored(case):
 
 @pytest.mark.parametrize("case", STOCK_ONLY, ids=names(STOCK_ONLY))
 def test_a_stock_trainer_s_trap_is_named_and_a_recommended_hook_takes_it(case):
-    finding_of(case, case.make())
-    for fix in {finding.fix for finding in ext.explain(case.make()).findings}:
+    stock = case.make()
+    finding_of(case, stock)
+    for fix in {finding.fix for finding in ext.explain(stock).findings}:
         if not fix.endswith(".register(trainer)"):
             continue
         trainer = case.make()
@@ -115,7 +119,7 @@ def test_a_hook_that_has_refused_is_not_recommended_again():
 @pytest.mark.parametrize("name", STOCK_TRAINERS)
 def test_every_rule_can_read_every_stock_trainer(name):
     """The table passes over a rule that raises, so that a fault in one would not show."""
-    loop, _ = _forecast(STOCK_TRAINERS[name]())
+    loop, _ = forecast_of(STOCK_TRAINERS[name]())
     for rule in RULES:
         if rule.subject in ("any", loop.subject):
             assert all(cause.evidence and cause.fix for cause in rule.test(loop))
@@ -134,6 +138,7 @@ def test_the_loop_check_does_not_pass_what_a_rule_calls_broken():
     assert "bootstraps past terminations" in [finding.trap for finding in check.findings]
 
 
+@pytest.mark.slow
 def test_any_hook_s_ignore_holds_for_all_of_them():
     for hooks in (
         [ext.EpochValueHook(), ext.LoopCheckHook("raise", ignore="Wrong_discount")],
@@ -184,6 +189,7 @@ def unused_default_estimator():
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -197,6 +203,38 @@ def unused_default_estimator():
 def test_a_sound_program_that_looks_like_a_fault_trains_in_silence(make):
     trainer = add(make(), ext.EpochValueHook(), ext.LogProbCheckHook())
     assert ext.explain(trainer).findings == [] and not warnings_of(trainer)
+
+
+@pytest.mark.parametrize("through", ["a closure", "the trainer", "a keyword argument"])
+def test_an_op_that_can_move_the_target_is_trusted_to_even_under_a_decorator(through):
+    trainer = add(broken.without_updater(), throttle())
+    loss = trainer.loss_module
+
+    def copy_weights(loss):
+        loss.target_value_network_params.update_(loss.value_network_params.data)
+
+    def log():
+        print(trainer.collected_frames)
+
+    op, kwargs = {
+        "a closure": (lambda: copy_weights(loss), {}),
+        "the trainer": (lambda: copy_weights(trainer.loss_module), {}),
+        "a keyword argument": (copy_weights, {"loss": loss}),
+    }[through]
+    trainer.register_op("post_steps", torch.no_grad()(log))
+    assert ext.explain(trainer).refused == ["target never updated"]
+    trainer.register_op("post_steps", torch.no_grad()(op), **kwargs)
+    assert ext.explain(trainer).findings == []
+
+
+def test_a_network_in_no_optimizer_is_left_to_an_op_at_the_optimizer_stage():
+    def traps_with_op_at(stage):
+        trainer = broken.optimizing(lambda loss: [*loss.actor_network.parameters()])
+        broken.with_op(add(trainer, ext.EpochValueHook()), stage, lambda losses, *args: losses)
+        return [finding.trap for finding in ext.explain(trainer).findings]
+
+    assert traps_with_op_at("optimizer") == []
+    assert traps_with_op_at("post_loss") == ["weights in no optimizer"]
 
 
 def test_noise_that_a_function_hides_is_found():

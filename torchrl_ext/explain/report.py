@@ -1,25 +1,26 @@
-"""``explain``, and what it returns."""
+"""``explain``, and the ``Explanation`` that it returns."""
 
 import html
 import textwrap
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cache, partial
+from typing import cast
 
 from torchrl.trainers import Trainer
 
 from torchrl_ext.common.findings import Finding, Refusal
-from torchrl_ext.explain.table import describe, eager_reasons
-from torchrl_ext.explain.trials import obstacle_to
+from torchrl_ext.explain.table import Row, describe, eager_reasons
+from torchrl_ext.explain.trials import refusal_of
 from torchrl_ext.host.trainers import STAGES
-from torchrl_ext.loop.attachment import attached, attachment_of, explained
+from torchrl_ext.loop.attachment import attachment_of, explained
 from torchrl_ext.loop.facts import read_facts
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.hook import RuleHook
-from torchrl_ext.rules.rule import Register
+from torchrl_ext.rules.rule import Register, Rule
 from torchrl_ext.rules.table import broken_rules, findings
 
-_WIDTH = 100
+_LINE_WIDTH = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,19 +28,20 @@ class Explanation:
     """What a trainer will do. It prints as a table, in a notebook too.
 
     The counts are means over a long run, after warm-up and before any target-KL stop. They leave
-    out what unknown ops do. None means that there is no such number, or that it is not fixed.
+    out what your own ops do. None means that there is no such number, or that it is not fixed.
 
     Attributes:
-        findings: The traps that the setup shows, each with a ``cause``, a ``consequence``, a
-            ``fix``, a short name, ``trap``, and a ``severity``, ``"wrong"`` or ``"unusual"``.
-            Empty if it is sound.
-        refused: The names of those for which ``train()`` will raise.
-        unknown: The ops, and any stepper, that are neither TorchRL's nor this package's.
+        findings: The rules that the setup breaks, and anything else that a hook would refuse. Each
+            has a short name, ``trap``, its ``evidence``, a ``consequence``, a ``fix`` and a
+            ``severity``, ``"wrong"`` or ``"unusual"``. Empty if the setup is sound.
+        refused: The names of the findings for which ``train()`` will raise.
+        unknown: Your own ops and stepper, which are neither TorchRL's nor this package's.
         estimates_per_rollout: The calls of advantage estimators.
-        updates_per_rollout: The size of a burst. With a ``TrajectorySampler``, the least.
+        updates_per_rollout: The gradient steps. With a ``TrajectorySampler``, the least.
         uses_per_transition: The minibatches that a transition is in.
         copies_per_transition: How often a transition is stored.
-        updates_per_sync: The interval between changes of the target network.
+        updates_per_sync: How long the loss sees the same target network. That is never less than
+            one group of updates.
         transitions_per_sync: The same in the other unit.
     """
 
@@ -53,40 +55,58 @@ class Explanation:
     updates_per_sync: Fraction | None
     transitions_per_sync: Fraction | None
     _title: str
-    _choices: list[tuple[str, str]]
+    _choices: list[Row]
     _warnings: list[str]
-    """What a run would warn of, and this prints."""
+    """The warnings of a run that the table also gives."""
     _printed: list[str] = field(compare=False)
+    """The trainer's list of what its next run need not warn of. Printing the table fills it."""
 
-    def _table(self) -> list[tuple[str, str]]:
+    def _rows_to_print(self) -> list[Row]:
         self._printed[:] = self._warnings
-        unknown = [("unknown ops", ", ".join(self.unknown))] if self.unknown else []
         rows = [("finding", str(finding)) for finding in self.findings] or [("findings", "none")]
         if self.refused:
             rows.append(("train()", f"will raise, for: {', '.join(self.refused)}"))
-        return self._choices + unknown + rows
+        return self._choices + rows
 
     def __repr__(self) -> str:
-        table = self._table()
-        width = max(len(label) for label, _ in table) + 4
-        wrap = partial(textwrap.fill, width=_WIDTH, subsequent_indent=" " * width)
-        lines = [wrap(text, initial_indent=f"  {label}".ljust(width)) for label, text in table]
+        rows = self._rows_to_print()
+        indent = max(len(label) for label, _ in rows) + 4  # two spaces on either side
+        wrap = partial(textwrap.fill, width=_LINE_WIDTH, subsequent_indent=" " * indent)
+        lines = [wrap(text, initial_indent=f"  {label}".ljust(indent)) for label, text in rows]
         return "\n".join([self._title, *lines])
 
     def _repr_html_(self) -> str:
         left = 'style="text-align: left"'
         rows = "".join(
             f"<tr><th {left}>{html.escape(label)}</th><td {left}>{html.escape(text)}</td></tr>"
-            for label, text in self._table()
+            for label, text in self._rows_to_print()
         )
         return f"<table><caption>{html.escape(self._title)}</caption>{rows}</table>"
 
 
 def explain(trainer: Trainer) -> Explanation:
-    """Say what ``trainer`` will do, and list its traps. Nothing is run or changed.
+    """Say what ``trainer`` will do, and what is wrong with it. Nothing is run or changed.
+
+    The result prints as a table: when advantages are computed and normalised, how many updates a
+    rollout gets, what is stored, when the target network moves, and which of TorchRL's faults the
+    hooks work around. Your own ops are listed, but it cannot know what they do.
+
+    The rows "fast path" say what is traced. Some reasons to run eagerly, such as a call of NumPy,
+    show only in a run, so call it again after training to see those too.
+
+    A finding recommends a hook only if that hook would accept the trainer, and otherwise says what
+    is in the way. ``assert not explain(trainer).findings`` makes a good test of a training script.
 
     Args:
         trainer: Any TorchRL trainer, with or without this package's hooks.
+
+    Returns:
+        The table. Its ``findings`` each have a short name, ``trap``, a ``severity``, the
+        ``evidence``, a ``consequence`` and a ``fix``. ``refused`` names those for which ``train()``
+        will raise, and ``unknown`` your own ops. The counts are attributes too, as means over a
+        long run or None where they are not fixed: ``estimates_per_rollout``,
+        ``updates_per_rollout``, ``uses_per_transition``, ``copies_per_transition``,
+        ``updates_per_sync`` and ``transitions_per_sync``.
 
     Examples:
         >>> print(explain(trainer))  # doctest: +ELLIPSIS
@@ -97,43 +117,41 @@ def explain(trainer: Trainer) -> Explanation:
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"explain needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
-    loop, refusals = _forecast(trainer)
+    loop, refusals = forecast_of(trainer)
     broken = list(broken_rules(loop))
-    if refusals:  # a hook is registered already, and will fix these once it takes the trainer
+    if refusals:  # a hook is registered already, and will fix these once it accepts the trainer
         broken = [(rule, cause) for rule, cause in broken if not isinstance(cause.fix, Register)]
-    found = refusals + list(findings(broken, cache(partial(obstacle_to, loop))))
-    hooks = [hook for hook in attached(loop.facts) if isinstance(hook, RuleHook)]
-    refused = [finding.trap for finding in refusals]
-    for rule, _ in broken:
-        if rule.severity == "wrong" and any(hook.answers_for(rule) for hook in hooks):
-            refused.append(rule.name)
-    calls = [loop.calls(item.per) for item in loop.estimations]
-    stepper = [] if loop.own_stepper is None else [f"{loop.own_stepper} as the stepper"]
+    found = [*refusals, *findings(broken, cache(partial(refusal_of, loop)))]
+    refused = [refusal.trap for refusal in refusals]
+    refused += [rule.name for rule, _ in broken if _stops_training(rule, loop)]
     eager = eager_reasons(loop)
     warnings = [f"{finding.trap}: {finding.evidence}" for finding in found]
-    warnings += filter(None, eager.values())
+    warnings += [reason for reason in eager.values() if reason]
+    updates_per_sync, transitions_per_sync = loop.target.seen_by_loss
     return Explanation(
-        found,
-        list(dict.fromkeys(refused)),
-        stepper + loop.unknown(*STAGES),
-        None if None in calls else Fraction(sum(calls)),
-        loop.updates,
-        loop.uses,
-        loop.copies,
-        *loop.target_held,
-        f"{type(trainer).__name__} with {type(loop.loss).__name__}",
-        describe(loop, eager),
-        warnings,
-        explained.setdefault(trainer, []),
+        findings=found,
+        refused=list(dict.fromkeys(refused)),
+        unknown=loop.user_code(*STAGES),
+        estimates_per_rollout=_estimates_per_rollout(loop),
+        updates_per_rollout=loop.updates,
+        uses_per_transition=loop.uses,
+        copies_per_transition=loop.copies,
+        updates_per_sync=updates_per_sync,
+        transitions_per_sync=transitions_per_sync,
+        _title=f"{type(trainer).__name__} with {type(loop.loss).__name__}",
+        _choices=describe(loop, eager),
+        _warnings=warnings,
+        _printed=explained.setdefault(trainer, []),
     )
 
 
-def _forecast(trainer: Trainer) -> tuple[Forecast, list[Finding]]:
-    """The loop with the plans of all hooks that take the trainer, and the others' refusals."""
+def forecast_of(trainer: Trainer) -> tuple[Forecast, list[Finding]]:
+    """Return the loop that the hooks which accept ``trainer`` plan, and the others' refusals."""
     facts = read_facts(trainer)
     attachment = attachment_of(facts)
     if attachment is None:
         return Forecast(facts, []), []
+    # While it trains, the trainer has been edited, and only the attachment knows how it was built.
     facts, plans, refusals = attachment.facts or facts, list(attachment.plans), []
     for planner in attachment.planners():
         try:
@@ -141,3 +159,13 @@ def _forecast(trainer: Trainer) -> tuple[Forecast, list[Finding]]:
         except Refusal as refusal:
             refusals.append(refusal.finding)
     return Forecast(facts, plans), refusals
+
+
+def _stops_training(rule: Rule, loop: Forecast) -> bool:
+    hooks = loop.facts.hooks_of(RuleHook)
+    return rule.severity == "wrong" and any(hook.enforces(rule) for hook in hooks)
+
+
+def _estimates_per_rollout(loop: Forecast) -> Fraction | None:
+    calls = [loop.calls(estimation.per) for estimation in loop.estimations]
+    return None if None in calls else Fraction(sum(cast("list[int]", calls)))

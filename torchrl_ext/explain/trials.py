@@ -1,4 +1,7 @@
-"""Plan a hook that is not registered, to learn whether it would take the trainer."""
+"""Plan a hook that is not registered, to learn whether it would accept the trainer.
+
+A finding's fix is often to register a hook. That is bad advice if the hook would then refuse.
+"""
 
 from collections.abc import Callable
 
@@ -16,8 +19,8 @@ from torchrl_ext.throttle.timeline import Timeline
 from torchrl_ext.value.plan import Timing, plan_values
 
 
-def obstacle_to(loop: Forecast, hook: str) -> Finding | None:
-    """Return why the hook with this class name would refuse the trainer, if it would."""
+def refusal_of(loop: Forecast, hook: str) -> Finding | None:
+    """Return why the class named ``hook`` would refuse the trainer of ``loop``, or None."""
     try:
         plan = _PLANNERS[hook](loop)
     except Refusal as refusal:
@@ -36,8 +39,7 @@ def _rate(facts: Facts) -> Rate:
 def _throttle(loop: Forecast) -> Plan:
     if loop.trainer.async_collection:
         workers_of(loop.facts)
-    interval = loop.pacing.interval if loop.pacing else None
-    return plan_pacing(loop.facts, Timeline(), _rate(loop.facts), interval)
+    return plan_pacing(loop.facts, Timeline(), _rate(loop.facts), loop.pacing.interval)
 
 
 def _target_sync(loop: Forecast) -> Plan:

@@ -1,4 +1,8 @@
-"""Find out why a ratio is not 1. Each test names a cause only if it has seen the evidence."""
+"""Find out why a ratio is not 1, by small experiments on the batch that shows it.
+
+Each test names a cause only if it has seen the evidence. They run in order, from the surest to the
+vaguest, and the first to yield ends the search.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,16 +13,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_ext.common.networks import evaluating, is_recurrent
+from torchrl_ext.common.networks import evaluating, heads, is_recurrent
 from torchrl_ext.ratio.collected import Collected
 from torchrl_ext.ratio.rounding import Tolerance
-from torchrl_ext.ratio.scoring import Score, Scorer, leaves, per_row
+from torchrl_ext.ratio.scoring import Score, Scorer, per_row, tensors_at
 from torchrl_ext.rules import policy_faults
 from torchrl_ext.rules.objects import digests, shapes
 from torchrl_ext.rules.policy_faults import NORMALISATION
 
 Diagnosis = tuple[str, str]
-"""A key of ``FIXES``, and the evidence."""
+"""The cause, which is a key of ``RATIO_FAULTS``, and the evidence for it."""
 
 _FEWEST_ROWS_TO_HALVE = 4  # a half needs two rows to have statistics
 _CHANCE_TIES = 2  # more actions than this share an extreme value only if they were clipped to it
@@ -26,7 +30,16 @@ _CHANCE_TIES = 2  # more actions than this share an extreme value only if they w
 
 @dataclass
 class History:
-    """What is known of the collection. Without a trainer that is only the policy."""
+    """What is known of how a batch was collected. Without a running loop that is only the policy.
+
+    Attributes:
+        acting_policy: The collector's policy.
+        rollout: The latest rollout, as it was collected.
+        lag_expected: Whether the collector is meant to act on older weights than the loss's.
+        has_passed: Whether an earlier rollout's ratio was right.
+        acted_with_dropout: Whether dropout was active during the collection.
+        acted_with_batch_norm: Whether BatchNorm used batch statistics during the collection.
+    """
 
     acting_policy: object
     rollout: Collected | None = None
@@ -37,8 +50,8 @@ class History:
 
 
 @dataclass
-class Case:
-    """A batch whose ratio is not 1. Its masks have one flag for each real row."""
+class Mismatch:
+    """A batch whose ratio is not 1, with its ``score``. Masks have the shape ``[real rows]``."""
 
     scorer: Scorer
     data: TensorDictBase
@@ -47,12 +60,12 @@ class Case:
     history: History
 
     def beyond_rounding(self, log_ratio: Tensor) -> Tensor:
-        """Mark the rows of a ``[rows, ratios]`` tensor that rounding does not account for."""
-        return ~(log_ratio.abs().amax(-1) <= self.tolerance.forgiven)  # so that NaN counts
+        """Mark the rows of a ``[real rows, ratios]`` tensor that rounding does not account for."""
+        return ~(log_ratio.abs().amax(-1) <= self.tolerance.allowed)  # so that NaN counts
 
     @cached_property
-    def off(self) -> Tensor:
-        """The rows at fault."""
+    def wrong_rows(self) -> Tensor:
+        """Marks the rows at fault."""
         return self.beyond_rounding(self.score.log_ratio)
 
     @cached_property
@@ -61,21 +74,21 @@ class Case:
         return self.scorer.score_stored_parameters(self.data)
 
     def rescored(self, passes: int = 1) -> Tensor:
-        """Score again, and return the log-ratio of the last of so many calls of the policy."""
+        """Score again, and return the log-ratio from the last of so many calls of the policy."""
         return self.scorer.score(self.data, passes).log_ratio.nan_to_num()
 
     def is_repeatable(self) -> bool:
-        """Whether the policy, from the same state, scores the rows the same twice."""
+        """Return whether the policy, from the same state, scores the rows the same twice."""
         return torch.equal(self.rescored(), self.rescored())
 
 
-def find_cause(case: Case) -> Diagnosis:
-    """Return the first cause that shows. A test runs only if those before it have found nothing."""
+def find_cause(case: Mismatch) -> Diagnosis:
+    """Return the first cause of ``case`` that shows, or ``"unknown"`` and what was ruled out."""
     return next(_diagnoses(case))
 
 
-def _diagnoses(case: Case) -> Iterator[Diagnosis]:
-    if not case.score.stored[case.off].any():
+def _diagnoses(case: Mismatch) -> Iterator[Diagnosis]:
+    if not case.score.stored[case.wrong_rows].any():
         yield "init_random_frames", "those rows store a log-probability of exactly 0"
     yield from _randomness(case)
     yield from _statistics(case)
@@ -92,39 +105,43 @@ def _diagnoses(case: Case) -> Iterator[Diagnosis]:
     yield "unknown", "the stored values agree with each other, but the network's output has changed"
 
 
-def _randomness(case: Case) -> Iterator[Diagnosis]:
-    policy, evidence = case.scorer.policy, "scoring the same rows twice gives two answers"
-    layers = policy_faults.active_dropout(policy)
+def _randomness(case: Mismatch) -> Iterator[Diagnosis]:
+    policy = case.scorer.policy
+    dropouts = policy_faults.active_dropout(policy)
     if not case.is_repeatable():
+        evidence = "scoring the same rows twice gives two answers"
         with torch.no_grad(), evaluating(policy):
-            is_dropout = layers and case.is_repeatable()
+            is_dropout = dropouts and case.is_repeatable()
         if is_dropout:
-            yield "dropout", f"{evidence}, except with {_name(layers)} in evaluation mode"
+            yield "dropout", f"{evidence}, except with {_first_name(dropouts)} in evaluation mode"
         yield "randomness in the policy", evidence
-    if case.history.acted_with_dropout and not layers:
+    if case.history.acted_with_dropout and not dropouts:
         yield "dropout", "it was active in the collector, and is not in the loss"
 
 
-def _statistics(case: Case) -> Iterator[Diagnosis]:
+def _statistics(case: Mismatch) -> Iterator[Diagnosis]:
+    """Look for a policy whose answer depends on the other rows, or on its earlier calls."""
     policy, data = case.scorer.policy, case.data
-    if layers := policy_faults.batch_statistics(policy):
-        yield "BatchNorm", f"{_name(layers)} uses the statistics of whichever rows it is given"
+    if norms := policy_faults.batch_statistics(policy):
+        yield "BatchNorm", f"{_first_name(norms)} uses the statistics of whichever rows it is given"
     if case.history.acted_with_batch_norm:
         yield "BatchNorm", "it was in training mode in the collector, and is not in the loss"
     for key in policy_faults.rewritten_inputs(policy):
-        if not all(map(torch.equal, leaves(data, [key]), leaves(case.score.data, [key]))):
+        before, after = tensors_at(data, [key]), tensors_at(case.score.data, [key])
+        if not all(map(torch.equal, before, after)):
             yield NORMALISATION, f"the policy writes over {key!r}, so the loss changes it twice"
     if not torch.equal(case.rescored(), case.rescored(passes=2)):
         yield NORMALISATION, "each call changes the policy's state, and so its next answer"
     if not is_recurrent(policy) and len(data) >= _FEWEST_ROWS_TO_HALVE:
+        whole = case.score.log_ratio
         half = case.scorer.score(data[: len(data) // 2]).log_ratio
-        change = torch.zeros_like(case.score.log_ratio)
-        change[: len(half)] = (half - case.score.log_ratio[: len(half)]).nan_to_num()
+        change = torch.zeros_like(whole)
+        change[: len(half)] = (half - whole[: len(half)]).nan_to_num()
         if case.beyond_rounding(change).any():
             yield NORMALISATION, "a row's score depends on the other rows of its batch"
 
 
-def _recurrence(case: Case) -> Iterator[Diagnosis]:
+def _recurrence(case: Mismatch) -> Iterator[Diagnosis]:
     data, is_init = case.data, case.data.get("is_init", None)
     if not is_recurrent(case.scorer.policy) or is_init is None:
         return
@@ -133,67 +150,70 @@ def _recurrence(case: Case) -> Iterator[Diagnosis]:
     if _is_right_row_by_row(case, torch.zeros_like(is_init)):
         evidence = "each row is right when run from its stored state"
         yield "recurrent policy on shuffled rows", evidence
-    starts = is_init.reshape(*data.batch_size, -1).any(-1).clone()
-    starts[..., 0] = False
+    starts = is_init.reshape(*data.batch_size, -1).any(-1)
+    starts[..., 0] = False  # there the state comes from the rollout, and is right
     after_a_start = per_row(starts.cumsum(-1) > 0, data)[:, 0]
-    if after_a_start[case.off].all() and data.batch_dims > 1:
+    if after_a_start[case.wrong_rows].all() and data.batch_dims > 1:
         evidence = "each sequence is right until an episode starts within it"
         yield "recurrent state crosses episodes", evidence
 
 
-def _is_right_row_by_row(case: Case, is_init: Tensor) -> bool:
+def _is_right_row_by_row(case: Mismatch, is_init: Tensor) -> bool:
     """Whether the ratio is 1 with recurrent mode off, and the state cleared at ``is_init``."""
     stepwise = dataclasses.replace(case.scorer, recurrent=False)
     score = stepwise.score(case.data.copy().set("is_init", is_init))
     return not case.beyond_rounding(score.log_ratio).any()
 
 
-def _changes_since_collection(case: Case) -> Iterator[Diagnosis]:
-    rollout, off = case.history.rollout, case.off.cpu()
+def _changes_since_collection(case: Mismatch) -> Iterator[Diagnosis]:
+    rollout, wrong = case.history.rollout, case.wrong_rows.cpu()
     if rollout is None:
         return
-    if rollout.stale(case.data)[off].any():
+    if rollout.stale(case.data)[wrong].any():
         yield "stale buffer rows", "some of those rows are from the rollout before this one"
     new_inputs, new_choices = rollout.changed(case.data)
-    if new_inputs[off].all() and not new_choices[off].any():
+    if (new_inputs & ~new_choices)[wrong].all():
         yield "changed observations", "those rows have the collected action, but other inputs"
-    if (new_inputs & new_choices)[off].all() and not (new_inputs | new_choices)[~off].all():
+    is_foreign, is_as_collected = new_inputs & new_choices, ~new_inputs & ~new_choices
+    if is_foreign[wrong].all() and is_as_collected[~wrong].any():
         yield "stale buffer rows", "those rows are not from this rollout, and its own are right"
     if names := rollout.changed_buffers():
         yield NORMALISATION, f"the policy's {names[0]!r} has changed since the collection"
 
 
-def _changed_actions(case: Case) -> Iterator[Diagnosis]:
+def _changed_actions(case: Mismatch) -> Iterator[Diagnosis]:
     # Under the stored distribution only the action can be at fault, and not the network.
     log_ratio = (case.stored_score or case.score).log_ratio
-    rows = case.beyond_rounding(log_ratio)
-    if not rows.any():
+    wrong = case.beyond_rounding(log_ratio)
+    if not wrong.any():
         return
     rewriters = policy_faults.action_rewriters(case.history.acting_policy, case.scorer.action_keys)
     if noises := policy_faults.exploration_noises(rewriters):
-        yield "exploration noise", f"{_name(noises)} changes the action after it is scored"
-    if (log_ratio.abs().amax(-1) <= case.tolerance.tanh)[rows].all():
+        yield "exploration noise", f"{_first_name(noises)} changes the action after it is scored"
+    if (log_ratio.abs().amax(-1) <= case.tolerance.through_tanh)[wrong].all():
         yield "saturated TanhNormal", "those actions are too near a bound for tanh to be undone"
-    if _on_a_safe_bound(case)[rows].all():
+    if _on_a_safe_bound(case)[wrong].all():
         yield "safe=True clipping", "every one of those actions lies on a bound of the spec"
     tied = _sharing_an_extreme(case)
-    if tied[rows].all() and not tied.all():
+    if tied[wrong].all() and not tied.all():
         yield "clipped actions", "those rows, unlike the others, share an extreme action"
     if rewriters:
-        yield "changed actions", f"{_name(rewriters)} rewrites the action after it is scored"
+        yield "changed actions", f"{_first_name(rewriters)} rewrites the action after it is scored"
 
 
-def _on_a_safe_bound(case: Case) -> Tensor:
-    on_bound = torch.zeros_like(case.off)
-    for key, space in policy_faults.safe_bounds(case.scorer.policy).items():
-        action = case.data.get(key)
-        on_bound |= per_row((action <= space.low) | (action >= space.high), case.data).any(-1)
+def _on_a_safe_bound(case: Mismatch) -> Tensor:
+    on_bound = torch.zeros_like(case.wrong_rows)
+    for head in heads(case.scorer.policy):
+        for key, box in policy_faults.safe_bounds(head).items():
+            action = case.data.get(key)
+            on_bound |= per_row((action <= box.low) | (action >= box.high), case.data).any(-1)
     return on_bound
 
 
-def _sharing_an_extreme(case: Case) -> Tensor:
-    tied = torch.zeros_like(case.off)
-    for action in leaves(case.data, case.scorer.action_keys):
+def _sharing_an_extreme(case: Mismatch) -> Tensor:
+    """Mark the rows with an action at the batch's least or greatest value, if many are."""
+    tied = torch.zeros_like(case.wrong_rows)
+    for action in tensors_at(case.data, case.scorer.action_keys):
         if action.is_floating_point():
             action = per_row(action, case.data)
             extreme = (action == action.amin(0)) | (action == action.amax(0))
@@ -201,12 +221,13 @@ def _sharing_an_extreme(case: Case) -> Tensor:
     return tied
 
 
-def _lag(case: Case) -> Iterator[Diagnosis]:
+def _lag(case: Mismatch) -> Iterator[Diagnosis]:
     history = case.history
     if history.lag_expected:
         yield "lag", "the collector acts on older weights than the loss's"
     if _has_other_weights(history.acting_policy, case.scorer.policy):
         yield "lag", "the collector's policy has other weights than the loss's"
+    # The weights of a worker are out of sight, so there lag is what remains.
     if history.has_passed and history.rollout is not None and case.stored_score is not None:
         new_inputs, new_choices = history.rollout.changed(case.data)
         if not (new_inputs | new_choices).any():
@@ -214,13 +235,13 @@ def _lag(case: Case) -> Iterator[Diagnosis]:
 
 
 def _has_other_weights(acting: object, actor: nn.Module) -> bool:
-    """Whether the collector's policy has the actor's form, and other values."""
+    """Whether the collector's policy has parameters of the actor's shapes, with other values."""
     if not isinstance(acting, nn.Module):
         return False
-    theirs = [param for param in acting.parameters() if not param.is_meta]
-    ours = list(actor.parameters())
-    return shapes(theirs) == shapes(ours) and digests(theirs) != digests(ours)
+    in_collector = [param for param in acting.parameters() if not param.is_meta]
+    in_loss = list(actor.parameters())
+    return shapes(in_collector) == shapes(in_loss) and digests(in_collector) != digests(in_loss)
 
 
-def _name(modules: Sequence[object]) -> str:
+def _first_name(modules: Sequence[object]) -> str:
     return type(modules[0]).__name__

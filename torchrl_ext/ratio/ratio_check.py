@@ -1,4 +1,4 @@
-"""The hook that checks the ratio on each rollout's first minibatch."""
+"""``LogProbCheckHook``: gives a trainer's rollouts and minibatches to a ``RatioWatch``."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,8 +21,21 @@ from torchrl_ext.ratio.ratio_watch import RatioWatch, is_lag_expected
 class LogProbCheckHook(RatioHook):
     """Check that the likelihood ratio is 1 on the first minibatch of every rollout.
 
-    It sees the minibatch as the loss does, and compares it with the rollout as collected. Lag is
-    expected with an asynchronous collector or ``VTrace``, and is then only logged.
+    PPO (Schulman et al., 2017) maximises ``min(r * A, clip(r, 1 - eps, 1 + eps) * A)``, where ``r``
+    is an action's probability now over that under the policy which collected it. So ``r`` must
+    start at 1. :func:`check_log_probs` describes the report, and what passes as rounding.
+
+    The hook looks after every other op has run, with the loss's weights, keys and modes. It does
+    not see what a loss does inside its own ``forward``. If the loss is no TorchRL ``LossModule``,
+    it checks its ``actor_network``, or else the collector's policy, and leaves recurrent mode as
+    it is. It also keeps a fingerprint of each row as it was collected, from at most 256 numbers of
+    each tensor, and so finds overwritten actions, changed observations, stale rows and lag.
+
+    It logs ``log_prob_check/max_error`` and ``log_prob_check/share``. Lag is expected with an
+    asynchronous collector or ``VTrace``, and is then only logged, as ``log_prob_check/lag``.
+
+    It changes no data, weights or statistics. It puts the global random state back after it has
+    run the policy, so a collector that runs in a thread meanwhile may draw some numbers twice.
 
     Args:
         on_mismatch: ``"raise"`` a ``RuntimeError`` before the update, or ``"warn"`` once for each
@@ -45,27 +58,27 @@ class LogProbCheckHook(RatioHook):
         super().__init__()
         self.report: LogProbReport | None = None
         self._on_mismatch = on_mismatch
-        self._due = False
-        self._told: set[str | None] = set()
+        self._is_first_minibatch = False
+        self._causes_told: set[str | None] = set()
         self._logs: dict[str, float] = {}
 
     def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
         return Plan(
             edits=[
                 Call(partial(self._start, facts)),
-                Add("batch_process", self._collected, first=True),
+                Add("batch_process", self._see_rollout, first=True),
                 Add("pre_optim_steps", self._new_rollout),
-                *self._looking(facts),
+                *self._minibatch_edits(facts),
                 Add("post_steps_log", self._log),
             ]
         )
 
     def _start(self, facts: Facts) -> None:
-        self._watch = RatioWatch(facts.loss, facts.collector, is_lag_expected(facts), facts.stepper)
+        self._watch = RatioWatch(facts.loss, facts.collector, is_lag_expected(facts))
 
-    def _collected(self, batch: TensorDictBase) -> None:
+    def _see_rollout(self, rollout: TensorDictBase) -> None:
         self._follow_trainer()
-        self._watch.see_rollout(batch)
+        self._watch.see_rollout(rollout)
 
     def _follow_trainer(self) -> None:
         """A user's op may give the trainer another loss or stepper while it runs."""
@@ -73,12 +86,12 @@ class LogProbCheckHook(RatioHook):
         self._watch.stepper = self._trainer.optimization_stepper
 
     def _new_rollout(self) -> None:
-        self._due = True
+        self._is_first_minibatch = True
 
-    def _minibatch(self, batch: TensorDictBase) -> None:
-        if not self._due:
+    def _see_minibatch(self, batch: TensorDictBase) -> None:
+        if not self._is_first_minibatch:
             return
-        self._due = False
+        self._is_first_minibatch = False
         self._follow_trainer()
         self.report = report = self._watch.check(batch)
         self._logs = {
@@ -88,14 +101,15 @@ class LogProbCheckHook(RatioHook):
         if self._watch.lag_expected:
             self._logs["log_prob_check/lag"] = report.max_error if report.cause == "lag" else 0.0
         if not report.ok:
-            self._tell(report, expected=self._watch.expects(report))
+            self._tell(report)
 
-    def _tell(self, report: LogProbReport, expected: bool) -> None:
+    def _tell(self, report: LogProbReport) -> None:
+        expected = self._watch.expects(report)
         if self._on_mismatch == "raise" and not expected:
             raise RuntimeError(str(report))
-        if report.cause in self._told:
+        if report.cause in self._causes_told:
             return
-        self._told.add(report.cause)
+        self._causes_told.add(report.cause)
         if expected:
             logger.info(
                 f"The ratio starts up to {report.max_error:.2g} from 1 through lag, which is "

@@ -1,4 +1,4 @@
-"""What the hooks that look at the likelihood ratio share."""
+"""The base of ``LogProbCheckHook`` and ``TargetKLHook``, which both score minibatches."""
 
 from functools import partial
 
@@ -21,21 +21,23 @@ class RatioHook(Hook):
         check_local(facts)
         check_not_on_tokens(facts, hook)
         keys = getattr(loss, "tensor_keys", None)
-        on_policy = hasattr(keys, "advantage") and hasattr(keys, "sample_log_prob")
-        if is_library_code(type(loss), TORCHRL) and not on_policy:
+        is_on_policy = hasattr(keys, "advantage") and hasattr(keys, "sample_log_prob")
+        if is_library_code(type(loss), TORCHRL) and not is_on_policy:
             raise ValueError(
                 f"{type(loss).__name__} has no likelihood ratio for {hook} to look at. Remove the "
                 "hook: it is for on-policy losses, such as ClipPPOLoss."
             )
-        scorer_of_trainer(facts.trainer)
+        scorer_of_trainer(facts.trainer)  # raises if the policy has no distribution
         return super()._admit(facts)
 
-    def _looking(self, facts: Facts) -> list[Edit]:
-        """Users may add ops at any time, so it goes to the end before each epoch."""
+    def _minibatch_edits(self, facts: Facts) -> list[Edit]:
+        """Return the edits that give each minibatch to :meth:`_see_minibatch`."""
+        # Users may add ops at any time, so the op is moved to the end before each epoch.
         go_last = partial(_go_last, facts.trainer)
-        return [Add("process_optim_batch", self._minibatch), Add("pre_epoch_log", go_last)]
+        return [Add("process_optim_batch", self._see_minibatch), Add("pre_epoch_log", go_last)]
 
-    def _minibatch(self, batch: TensorDictBase) -> None:
+    def _see_minibatch(self, batch: TensorDictBase) -> None:
+        """Look at the minibatch that the loss is about to get, and leave it as it is."""
         raise NotImplementedError
 
 
@@ -44,4 +46,5 @@ def _go_last(trainer: Trainer, batch: TensorDictBase | None) -> None:
 
 
 def _rank(op: Op) -> int:
+    """The other ops come first and keep their order. These hooks' follow, by priority."""
     return op.owner._priority if isinstance(op.owner, RatioHook) else 0  # noqa: SLF001

@@ -14,14 +14,14 @@ from torchrl_ext.rules.setup import Setup
 
 
 def is_lag_expected(facts: Facts) -> bool:
-    """Whether a trainer's collector is asynchronous, or its estimator corrects for lag."""
+    """Return whether the trainer's collector is asynchronous, or its estimator corrects for lag."""
     setup = Setup(facts)
     estimator = setup.estimator or estimator_in(setup.loss_estimator)
     return facts.lags or isinstance(estimator, VTrace)
 
 
 class RatioWatch:
-    """Remembers each rollout as it was collected, and holds its first minibatch against that.
+    """Remembers each rollout as it was collected, and checks its first minibatch against that.
 
     Args:
         loss: Any module or function. Its ``actor_network`` is scored, if it has one.
@@ -47,7 +47,7 @@ class RatioWatch:
         history.acted_with_batch_norm = bool(batch_statistics(policy))
 
     def check(self, minibatch: TensorDictBase) -> LogProbReport:
-        """Check the first minibatch after a rollout, and let go of that rollout."""
+        """Return the report on the first minibatch after a rollout, and let go of that rollout."""
         history = self._history
         history.acting_policy = self._acting_policy()
         report = check(self._scorer(), minibatch, history)
@@ -56,7 +56,7 @@ class RatioWatch:
         return report
 
     def expects(self, report: LogProbReport) -> bool:
-        """Whether the report shows only the lag that this loop is meant to have."""
+        """Return whether ``report`` shows only the lag that this loop is meant to have."""
         return self.lag_expected and report.cause == "lag"
 
     def _acting_policy(self) -> object:

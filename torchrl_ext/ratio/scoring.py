@@ -1,10 +1,14 @@
-"""Score a batch's stored actions under a policy, the way a loss would."""
+"""Compute the log-ratio of a batch's stored actions under a policy, the way a loss would.
+
+A ``Scorer`` holds all that the result depends on, so that the search for a cause can change one
+thing at a time. It leaves the batch and the policy as they were.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
@@ -26,22 +30,43 @@ from torchrl_ext.common.devices import ambient_autocast
 from torchrl_ext.common.networks import heads
 from torchrl_ext.common.restore_state import SameState
 from torchrl_ext.common.rollouts import real_rows
+from torchrl_ext.rules.objects import shapes
 
 
 class Score(NamedTuple):
-    """What a policy makes of a batch's stored actions."""
+    """What a policy makes of a batch's stored actions.
+
+    Attributes:
+        log_ratio: ``log pi(a | s) - log pi_old(a | s)``, as ``[real rows, ratios]``. A row has
+            several ratios if it has several agents.
+        stored: The stored log-probabilities, in the same shape.
+        dist: The policy's distribution. None if the stored one was scored.
+        data: A copy of the batch, as the policy left it.
+    """
 
     log_ratio: Tensor
-    """Now less stored, as ``[real rows, ratios in a row]``."""
     stored: Tensor
     dist: Distribution | None
     data: TensorDictBase
-    """The batch as the policy left it."""
 
 
 @dataclass
 class Scorer:
-    """A policy, its keys, and the modes to run it in. Make one where and when it is to score."""
+    """A policy, its keys, and the modes to run it in.
+
+    Make one where and when it is to score, since it takes the autocast that is in force.
+
+    Attributes:
+        policy: A module with ``get_dist``.
+        action_keys: Where the batch has the actions.
+        log_prob_keys: Where it has their stored log-probabilities.
+        weights: The parameters to swap in, as a functional loss does. None uses the policy's own.
+        recurrent: The recurrent mode to set. None leaves it as it is.
+        exploration: How any probabilistic module before the last one picks its output.
+        autocast: The device type and dtype to autocast to, if any.
+        per_ratio_keys: Tensors with one value for each ratio. Their shape tells how far the
+            log-probabilities of a composite distribution's heads are summed.
+    """
 
     policy: Any
     action_keys: list[NestedKey]
@@ -51,21 +76,18 @@ class Scorer:
     exploration: InteractionType = ExplorationType.DETERMINISTIC
     autocast: tuple[str, torch.dtype] | None = field(default_factory=ambient_autocast)
     per_ratio_keys: tuple[NestedKey, ...] = ("advantage",)
-    """Entries with one value for each ratio, which tell what a composite's heads are summed to."""
 
     def missing(self, data: TensorDictBase) -> list[NestedKey]:
-        """The keys of the log-probabilities that ``data`` should have, and does not."""
+        """Return the keys of the log-probabilities that ``data`` should have, and does not."""
         return _absent(data, self.log_prob_keys)
 
     @torch.no_grad()
     def score(self, data: TensorDictBase, passes: int = 1) -> Score:
-        """Compare the policy's last of ``passes`` with the stored log-probabilities.
+        """Run the policy ``passes`` times on ``data``, and return the score of the last.
 
         It changes neither ``data`` nor the policy, but may draw random numbers.
         """
-        with contextlib.ExitStack() as stack:
-            for context in self._modes():
-                stack.enter_context(context)
+        with self._modes():
             for _ in range(passes):
                 scratch = self._scratch(data)
                 dist = self.policy.get_dist(scratch)
@@ -74,7 +96,7 @@ class Scorer:
 
     @torch.no_grad()
     def score_stored_parameters(self, data: TensorDictBase) -> Score | None:
-        """Score under the distribution that the collector stored, if it stored a valid one."""
+        """Score under the distribution that ``data`` stores. None if it has no valid one."""
         parts, keys = [], self.parameter_keys()
         if not keys or _absent(data, keys):
             return None
@@ -86,19 +108,22 @@ class Scorer:
         return self._compare(parts, data, None, data)
 
     def parameter_keys(self) -> list[NestedKey]:
-        """The keys of what the distribution is built from, such as ``loc`` and ``scale``."""
+        """Return the keys of what the distribution is built from, such as ``loc`` and ``scale``."""
         return [key for head in heads(self.policy) for key in head.in_keys]
 
-    def _modes(self) -> list[contextlib.AbstractContextManager[object]]:
-        modes = [SameState(self.policy), set_exploration_type(self.exploration)]
-        if self.weights is not None:
-            modes.insert(0, _swapped_in(self.weights, self.policy))
-        if self.recurrent is not None:
-            modes.append(set_recurrent_mode(self.recurrent))
-        if self.autocast is not None:
-            # In older torch, weights that were cached here reach the loss without their gradients.
-            modes.append(torch.autocast(*self.autocast, cache_enabled=False))
-        return modes
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.weights is not None:
+                stack.enter_context(_swapped_in(self.weights, self.policy))
+            stack.enter_context(SameState(self.policy))
+            stack.enter_context(set_exploration_type(self.exploration))
+            if self.recurrent is not None:
+                stack.enter_context(set_recurrent_mode(self.recurrent))
+            if self.autocast is not None:
+                # In older torch, weights that were cached here reach the loss without gradients.
+                stack.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
+            yield
 
     def _scratch(self, data: TensorDictBase) -> TensorDictBase:
         """A copy of ``data`` whose inputs the policy may change in place."""
@@ -112,16 +137,17 @@ class Scorer:
         dist: Distribution | None,
         scratch: TensorDictBase,
     ) -> Score:
-        stored = leaves(data, self.log_prob_keys)
+        """Sum the heads' log-probabilities, new and stored, to one for each ratio, and subtract."""
+        stored = tensors_at(data, self.log_prob_keys)
         ndim = _shared_dims(now + stored)
-        if len(now) > 1 and (per_ratio := leaves(data, self.per_ratio_keys)):
+        if len(now) > 1 and (per_ratio := tensors_at(data, self.per_ratio_keys)):
             ndim = min(ndim, per_ratio[0].ndim - 1)
         new, old = per_row(_total(now, ndim), data), per_row(_total(stored, ndim), data)
         return Score(new - old, old, dist, scratch)
 
 
 def scorer_of_policy(policy: object) -> Scorer:
-    """Score with the actor in ``policy``, and its own keys. Raises if it has no distribution."""
+    """Return a scorer for the actor in ``policy``. Raises ``TypeError`` if it has none."""
     actor = _actor_in(policy)
     actions = _key_list(actor, "dist_sample_keys", default=["action"])
     log_probs = _key_list(actor, "log_prob_keys", default=["action_log_prob"])
@@ -129,12 +155,18 @@ def scorer_of_policy(policy: object) -> Scorer:
 
 
 def scorer_of_trainer(trainer: Trainer) -> Scorer:
-    """Score with the actor, weights, keys and modes that the trainer's loss would use now."""
+    """Return a scorer with the actor, weights, keys and modes that the loss would use now."""
     return scorer_of_loss(trainer.loss_module, trainer.collector, trainer.optimization_stepper)
 
 
 def scorer_of_loss(loss: object, collector: object, stepper: object) -> Scorer:
-    """Score as ``loss`` would now, with the collector's policy if the loss has no actor."""
+    """Return a scorer that does as ``loss`` would now.
+
+    Args:
+        loss: Any module or function. Its ``actor_network`` is scored, if it has one.
+        collector: Its ``policy`` is scored if the loss has no actor.
+        stepper: The optimization stepper, which may turn autocast on, or None.
+    """
     actor = getattr(loss, "actor_network", None)
     scorer = scorer_of_policy(getattr(collector, "policy", None) if actor is None else actor)
     keys = getattr(loss, "tensor_keys", None)
@@ -168,19 +200,22 @@ def _actor_in(policy: object) -> Any:
     return parts[0] if len(parts) == 1 else ProbabilisticTensorDictSequential(*parts)
 
 
-def leaves(data: TensorDictBase, keys: Iterable[NestedKey]) -> list[Tensor]:
-    """The tensors under those of ``keys`` that ``data`` has."""
-    found: list[Any] = []
+def tensors_at(data: TensorDictBase, keys: Iterable[NestedKey]) -> list[Tensor]:
+    """Return the tensors at or under those of ``keys`` that ``data`` has, in the keys' order."""
+    tensors = []
     for key in keys:
-        entry = data.get(key, None)
-        found += entry.values(True, True) if isinstance(entry, TensorDictBase) else [entry]
-    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+        value = data.get(key, None)
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, TensorDictBase):
+            tensors += tensors_at(value, value.keys())
+    return tensors
 
 
-def per_row(entry: Tensor, data: TensorDictBase) -> Tensor:
-    """Reshape an entry to ``[rows, features]``, without the padding."""
-    entry, real = entry.reshape(data.batch_size.numel(), -1), real_rows(data)
-    return entry if real is None else entry[real.flatten()]
+def per_row(tensor: Tensor, data: TensorDictBase) -> Tensor:
+    """Reshape ``[*data.batch_size, ...]`` to ``[real rows, features]``, without the padding."""
+    rows, real = tensor.reshape(data.batch_size.numel(), -1), real_rows(data)
+    return rows if real is None else rows[real.flatten()]
 
 
 @contextlib.contextmanager
@@ -205,6 +240,7 @@ def _key_list(owner: object, name: str, default: list[NestedKey]) -> list[Nested
 
 
 def _log_probs(dist: Distribution, data: TensorDictBase, keys: list[NestedKey]) -> list[Tensor]:
+    """The log-probability of the stored action, for each head of ``dist``."""
     if absent := _absent(data, keys):
         raise KeyError(
             f"the batch has no {absent[0]!r}, the action to score. Keep it in the batch."
@@ -212,13 +248,13 @@ def _log_probs(dist: Distribution, data: TensorDictBase, keys: list[NestedKey]) 
     if not isinstance(dist, CompositeDistribution):
         return [dist.log_prob(data.get(keys[0]))]
     with set_composite_lp_aggregate(False):
-        scores: Any = dist.log_prob(data.select(*keys))
-    return list(scores.values(True, True))
+        by_head = cast(TensorDictBase, dist.log_prob(data.select(*keys)))
+    return tensors_at(by_head, by_head.keys())
 
 
 def _shared_dims(parts: list[Tensor]) -> int:
     """The number of leading dimensions in which all the parts have the same size."""
-    agree = [len(set(sizes)) == 1 for sizes in zip(*(part.shape for part in parts), strict=False)]
+    agree = [len(set(sizes)) == 1 for sizes in zip(*shapes(parts), strict=False)]
     return [*agree, False].index(False)
 
 
@@ -227,5 +263,5 @@ def _total(parts: list[Tensor], ndim: int) -> Tensor:
     sums = []
     for part in parts:
         wide = part.detach().to(torch.promote_types(part.dtype, torch.float32))
-        sums.append(wide.flatten(ndim).sum(-1) if wide.ndim > ndim else wide)
+        sums.append(wide.reshape(*wide.shape[:ndim], -1).sum(-1))
     return sum(sums[1:], sums[0])

@@ -1,4 +1,4 @@
-"""The hook that ends a rollout's updates when the policy has moved too far."""
+"""``TargetKLHook``: ends a rollout's updates when the policy has moved too far."""
 
 import math
 from collections.abc import Sequence
@@ -24,16 +24,31 @@ from torchrl_ext.ratio.ratio_hook import RatioHook
 from torchrl_ext.ratio.scoring import scorer_of_trainer
 
 _EPOCH_STAGES = "pre_epoch_log", "pre_epoch", "process_optim_batch", "post_epoch_log", "post_epoch"
-_REPORT_THEIR_RATIO = ClipPPOLoss, IPPOLoss, MAPPOLoss
-_ROUNDING = 1e-5  # their two means nearly cancel, so a KL this close to the limit is measured
+# These exact classes return mean(r) as "mean_ratio", and mean(-log r) as "kl_approx".
+_LOSSES_WITH_RATIO = ClipPPOLoss, IPPOLoss, MAPPOLoss
+# Those two means nearly cancel, so a KL that is this close to the limit is measured again.
+_ROUNDING = 1e-5
 
 
 class TargetKLHook(RatioHook):
     """End a rollout's updates once the policy is too far from the one that collected it.
 
-    Before each update it takes ``mean((r - 1) - log r)`` over the minibatch, where ``r`` is the
-    likelihood ratio. If that exceeds ``target_kl``, this update and the rollout's remaining ones
-    are not made, and no op runs for the remaining epochs.
+    PPO's clipping (Schulman et al., 2017) removes the incentive to move the policy far, but does
+    not prevent it. So before each update this hook estimates, over the minibatch::
+
+        KL(pi_old || pi) = mean((r - 1) - log r),    r = pi(a | s) / pi_old(a | s)
+
+    Unlike the loss's ``kl_approx``, that is never negative (Schulman, 2020, "Approximating KL
+    Divergence"). If it exceeds ``target_kl``, this update and the rollout's remaining ones are not
+    made. No op runs for the remaining epochs, and the next rollout starts with a full pass.
+
+    The estimate costs one more forward pass of the actor. With :class:`FastUpdateHook` and a
+    ``ClipPPOLoss`` it is read from the update's own pass instead, if the minibatches have no
+    padding and the advantages are not computed in the loss.
+
+    It logs the rollout's last estimate as ``target_kl/kl``, its completed epochs as
+    ``target_kl/epochs`` and its updates as ``target_kl/updates``. It refuses an off-policy loss,
+    the Ray learner, and a stepper that accumulates gradients.
 
     Args:
         target_kl: The limit itself. Stable-Baselines3 stops at 1.5 times its setting. The attribute
@@ -56,6 +71,7 @@ class TargetKLHook(RatioHook):
 
     @property
     def target_kl(self) -> float:
+        """The limit on the estimate."""
         return self._target_kl
 
     @target_kl.setter
@@ -70,7 +86,7 @@ class TargetKLHook(RatioHook):
         return Plan(
             edits=[
                 Add("pre_optim_steps", self._new_rollout),
-                *self._looking(facts),
+                *self._minibatch_edits(facts),
                 Add("post_epoch", partial(self._end_epoch, facts)),
                 Add("post_optim_complete_log", self._end_rollout, first=True),
                 Add("post_steps_log", self._log),
@@ -83,31 +99,33 @@ class TargetKLHook(RatioHook):
         self._epochs = self._updates = 0
         self._stopped = False
 
-    def _minibatch(self, batch: TensorDictBase) -> None:
-        if not self._loss_shows_it_is_within(batch):
+    def _see_minibatch(self, batch: TensorDictBase) -> None:
+        if not self._is_within_by_preview(batch):
             self._measure(batch)
         self._updates += 1
 
-    def _loss_shows_it_is_within(self, batch: TensorDictBase) -> bool:
-        """Save the actor's second pass, where the update's own can be seen before its step."""
+    def _is_within_by_preview(self, batch: TensorDictBase) -> bool:
+        """Whether the update's own forward pass, seen before its step, is within the limit.
+
+        False if it is not, and also if that pass cannot be seen or has another ratio than ours.
+        """
         trainer = self._trainer
         stepper, loss = trainer.optimization_stepper, trainer.loss_module
-        if not isinstance(stepper, Previewer) or type(loss) not in _REPORT_THEIR_RATIO:
+        if not isinstance(stepper, Previewer) or type(loss) not in _LOSSES_WITH_RATIO:
             return False
-        plain = not loss.delay_actor and loss.max_importance_ratio is None
-        is_last = ops_at(trainer, "process_optim_batch")[-1].owner is self
-        return (
-            plain
-            and is_last
-            and real_rows(batch) is None
-            and stepper.preview(trainer, batch, self._is_within)
-        )
+        has_other_ratio = loss.delay_actor or loss.max_importance_ratio is not None
+        has_padding = real_rows(batch) is not None  # which the loss's means would count
+        may_be_edited = ops_at(trainer, "process_optim_batch")[-1].owner is not self
+        if has_other_ratio or has_padding or may_be_edited:
+            return False
+        return stepper.preview(trainer, batch, self._is_within)
 
     def _is_within(self, losses: TensorDictBase) -> bool:
         self._kl = (losses.get("mean_ratio") + losses.get("kl_approx")).item() - 1
         return self._kl < self._target_kl - _ROUNDING
 
     def _measure(self, batch: TensorDictBase) -> None:
+        """Estimate the KL with a pass of the actor, and end the epoch if it is over the limit."""
         scorer = scorer_of_trainer(self._trainer)
         if missing := scorer.missing(batch):
             raise KeyError(
@@ -126,7 +144,7 @@ class TargetKLHook(RatioHook):
             )
         if self._kl > self._target_kl:
             self._stopped = True
-            raise StopIteration
+            raise StopIteration  # the trainer takes it for the end of a pass
 
     def _end_epoch(self, facts: Facts) -> None:
         if not self._stopped:
@@ -134,7 +152,7 @@ class TargetKLHook(RatioHook):
             return
         trainer = facts.trainer
         for op in facts.samples:
-            _restart(op.owner)
+            _restart_sampler(op.owner)
         # Nothing leaves the trainer's loop over epochs, so the rest of them are made empty.
         self._suspended.callback(suspend_ops(trainer, *_EPOCH_STAGES))
         trainer.register_op("process_optim_batch", _no_minibatch)
@@ -158,8 +176,8 @@ def _no_minibatch(batch: TensorDictBase) -> None:
     raise StopIteration
 
 
-def _restart(stock: ReplayBufferTrainer) -> None:
-    """Or the next rollout's first epoch would be the rest of this pass."""
+def _restart_sampler(stock: ReplayBufferTrainer) -> None:
+    """Start a new pass, or the next rollout's first epoch would be the rest of this one."""
     if isinstance(stock.replay_buffer.sampler, SamplerWithoutReplacement):
         restart_pass(stock.replay_buffer)
         if stock.iterate:

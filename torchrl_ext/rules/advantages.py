@@ -1,4 +1,4 @@
-"""Rules on how advantages are estimated."""
+"""Rules on how advantages are estimated: on which rows, how often, and with which critic."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,75 +8,81 @@ from torchrl.objectives.value import TD0Estimator
 from torchrl.trainers import RewardNormalizer
 
 from torchrl_ext.loop.estimators import EstimatorSource, loss_key
-from torchrl_ext.loop.plans import Estimation
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import EPOCH_HOOK, Cause, rule
 
 
-def unhooked(loop: Forecast) -> list[Estimation]:
-    """The estimates that reach the loss without a value hook's care."""
-    return [item for item in loop.estimations if not item.hooked and item.reaches_loss]
-
-
-def _refreshing(loop: Forecast) -> list[EstimatorSource]:
-    """The estimators that a hook runs more than once for each rollout."""
-    return [item.source for item in loop.estimations if item.hooked and item.per != "rollout"]
-
-
-def _is_leftover(loop: Forecast, source: EstimatorSource) -> bool:
+def _finds_leftover(loop: Forecast, source: EstimatorSource) -> bool:
     """Whether the loss finds an advantage from the policy or the environment, and uses that."""
     written = getattr(loop.facts.policy, "out_keys", [])
     observed = getattr(loop.env, "observation_keys", [])
     return source.from_loss and source.keys.advantage in [*written, *observed]
 
 
-@rule("leftover advantage", "wrong", "on-policy", so="the loss never runs its estimator.")
+@rule(
+    "leftover advantage",
+    "wrong",
+    "on-policy",
+    so="the loss never runs its estimator.",
+    fixed_by_hook=True,
+)
 def leftover(loop: Forecast) -> Iterator[Cause]:
-    for item in unhooked(loop):
-        if _is_leftover(loop, item.source):
-            yield Cause(f"the rollout already holds {item.source.keys.advantage!r}", EPOCH_HOOK)
+    """The rollout already holds an advantage, which turns the loss's estimator off."""
+    for estimation in loop.unhooked_estimations:
+        source = estimation.source
+        if _finds_leftover(loop, source):
+            yield Cause(f"the rollout already holds {source.keys.advantage!r}", EPOCH_HOOK)
 
 
-def _on_shuffled_rows(loop: Forecast) -> Iterator[EstimatorSource]:
-    """The estimators that sum over time, and are given minibatches of single steps."""
-    for item in unhooked(loop):
-        sums_steps = item.per == "minibatch" and not isinstance(item.source.estimator, TD0Estimator)
-        if sums_steps and loop.shuffles_steps and not _is_leftover(loop, item.source):
-            yield item.source
+def _on_shuffled_rows(loop: Forecast, *, certainly: bool) -> Iterator[Cause]:
+    """Yield a cause for each estimator that sums over time, and is given shuffled single steps.
+
+    The loss runs its estimator only if it finds no advantage, which a user's op may have written.
+    ``certainly`` selects the causes that have no such op, or else those that have one.
+    """
+    if not loop.minibatches.shuffle_steps:
+        return
+    for estimation in loop.unhooked_estimations:
+        source = estimation.source
+        looks_one_step_ahead = isinstance(source.estimator, TD0Estimator)
+        if estimation.per != "minibatch" or looks_one_step_ahead or _finds_leftover(loop, source):
+            continue
+        writers = loop.user_ops("batch_process", "pre_epoch") if source.from_loss else []
+        if certainly == (not writers):
+            yield _shuffled_cause(loop, source, writers)
 
 
-def _writers(loop: Forecast, source: EstimatorSource) -> str:
-    """The user's ops that may write the advantage, so that the loss never runs its estimator."""
-    return " or ".join(loop.unknown("batch_process", "pre_epoch")) if source.from_loss else ""
-
-
-def _shuffled_cause(loop: Forecast, source: EstimatorSource, unless: str = "") -> Cause:
-    evidence = f"{type(source.estimator).__name__} runs on minibatches of single steps{unless}"
-    if loop.value is None or not source.from_loss:
-        return Cause(evidence, EPOCH_HOOK)
-    return Cause(
-        f"the loss reads {source.keys.advantage!r}, which no value hook writes, and its {evidence}",
-        "Make the names agree with set_keys(advantage=...).",
-    )
+def _shuffled_cause(loop: Forecast, source: EstimatorSource, writers: list[str]) -> Cause:
+    evidence = f"{type(source.estimator).__name__} runs on minibatches of single steps"
+    if writers:
+        evidence += f", unless {' or '.join(writers)} writes the advantage first"
+    if loop.has_value_hook and source.from_loss:
+        key = source.keys.advantage
+        return Cause(
+            f"the loss reads {key!r}, which no value hook writes, and its {evidence}",
+            "Make the names agree with set_keys(advantage=...).",
+        )
+    return Cause(evidence, EPOCH_HOOK)
 
 
 _UNRELATED = "each advantage sums the rewards of unrelated transitions."
 
 
-@rule("advantages on shuffled rows", "wrong", "on-policy", so=_UNRELATED)
+@rule("advantages on shuffled rows", "wrong", "on-policy", so=_UNRELATED, fixed_by_hook=True)
 def shuffled(loop: Forecast) -> Iterator[Cause]:
-    for source in _on_shuffled_rows(loop):
-        if not _writers(loop, source):
-            yield _shuffled_cause(loop, source)
+    """An estimator that sums over time runs on shuffled single steps."""
+    return _on_shuffled_rows(loop, certainly=True)
 
 
-@rule("advantages on shuffled rows", "unusual", "on-policy", so=_UNRELATED)
+@rule("advantages on shuffled rows", "unusual", "on-policy", so=_UNRELATED, fixed_by_hook=True)
 def perhaps_shuffled(loop: Forecast) -> Iterator[Cause]:
-    """If no op does write it, a value hook stops the run at the first minibatch."""
-    for source in _on_shuffled_rows(loop):
-        if writers := _writers(loop, source):
-            yield _shuffled_cause(loop, source, f", unless {writers} writes the advantage first")
+    """The loss's estimator would run on shuffled steps, unless an op of yours writes the advantage
+    first.
+
+    If no op does write it, a value hook stops the run at the first minibatch.
+    """
+    return _on_shuffled_rows(loop, certainly=False)
 
 
 @rule(
@@ -86,9 +92,12 @@ def perhaps_shuffled(loop: Forecast) -> Iterator[Cause]:
     so="any that you gave the trainer have no effect.",
 )
 def discarded_rates(loop: Forecast) -> Iterator[Cause]:
-    for item in loop.estimations:
-        if item.source.guessed:
-            estimator = item.source.estimator
+    """``add_gae=False`` has discarded the trainer's ``gamma`` and ``lmbda``, and the loss was given
+    none.
+    """
+    for estimation in loop.estimations:
+        if estimation.source.guessed:
+            estimator = estimation.source.estimator
             yield Cause(
                 f"{type(loop.trainer).__name__} has no estimator for the loss, whose default one "
                 f"has gamma={float(estimator.gamma):.4g} and lmbda={float(estimator.lmbda):.4g}",
@@ -97,12 +106,23 @@ def discarded_rates(loop: Forecast) -> Iterator[Cause]:
             )
 
 
-@rule("value clipping without an anchor", "wrong", "on-policy", so="clipping seldom acts.")
+@rule(
+    "value clipping without an anchor",
+    "wrong",
+    "on-policy",
+    so="clipping seldom acts.",
+    fixed_by_hook=True,
+)
 def moving_anchor(loop: Forecast) -> Iterator[Cause]:
-    for item in unhooked(loop):
-        if loop.calls(item.per) != 1 and getattr(loop.loss, "clip_value", None) is not None:
-            evidence = "each estimate overwrites the values that clipping measures from"
-            yield Cause(evidence, EPOCH_HOOK)
+    """Each estimate overwrites the values that clipping measures from."""
+    clips = getattr(loop.loss, "clip_value", None) is not None
+    if clips and any(loop.calls(estimation.per) != 1 for estimation in loop.unhooked_estimations):
+        yield Cause("each estimate overwrites the values that clipping measures from", EPOCH_HOOK)
+
+
+def _rerun_by_hooks(loop: Forecast) -> list[object]:
+    """The estimators that a value hook runs more than once on each rollout."""
+    return [found.source.estimator for found in loop.value.estimations if found.per != "rollout"]
 
 
 _GIVE_THE_CRITIC = "Give it the critic, without skip_existing, or use RolloutValueHook."
@@ -110,10 +130,11 @@ _GIVE_THE_CRITIC = "Give it the critic, without skip_existing, or use RolloutVal
 
 @rule("values never refreshed", "wrong", "on-policy", so="every estimate repeats the first.")
 def stored_values(loop: Forecast) -> Iterator[Cause]:
-    refreshed_by_user = loop.facts.own_ops("pre_epoch", "process_optim_batch")
-    for source in _refreshing(loop):
-        if getattr(source.estimator, "value_network", True) is None and not refreshed_by_user:
-            yield Cause("the estimator has value_network=None", _GIVE_THE_CRITIC)
+    """An epoch or in-loss hook has an estimator with ``value_network=None``."""
+    if loop.user_ops("pre_epoch", "process_optim_batch"):  # they may write new values
+        return
+    if any(getattr(found, "value_network", True) is None for found in _rerun_by_hooks(loop)):
+        yield Cause("the estimator has value_network=None", _GIVE_THE_CRITIC)
 
 
 @rule(
@@ -123,9 +144,9 @@ def stored_values(loop: Forecast) -> Iterator[Cause]:
     so="every estimate repeats the first if the rollout holds values.",
 )
 def skipped_values(loop: Forecast) -> Iterator[Cause]:
-    for source in _refreshing(loop):
-        if getattr(source.estimator, "skip_existing", None):
-            yield Cause("the estimator has skip_existing=True", _GIVE_THE_CRITIC)
+    """An epoch or in-loss hook has an estimator with ``skip_existing=True``."""
+    if any(getattr(found, "skip_existing", None) for found in _rerun_by_hooks(loop)):
+        yield Cause("the estimator has skip_existing=True", _GIVE_THE_CRITIC)
 
 
 def _addresses(params: Iterable[Tensor]) -> set[int]:
@@ -138,8 +159,8 @@ def _never_learns(loop: Forecast, critic: nn.Module | None) -> bool:
     if trained is None or critic in (None, trained):
         return False
     params = list(critic.parameters())
-    is_shared = _addresses(params) & _addresses([*trained.parameters(), *loop.setup.groups])
-    return bool(params) and not is_shared and not loop.setup.own_code_on(params)
+    is_trained = _addresses(params) & _addresses([*trained.parameters(), *loop.setup.groups])
+    return bool(params) and not is_trained and not loop.setup.user_can_reach(params)
 
 
 @rule(
@@ -149,21 +170,23 @@ def _never_learns(loop: Forecast, critic: nn.Module | None) -> bool:
     so="advantages come from a critic that never learns.",
 )
 def stale_critic(loop: Forecast) -> Iterator[Cause]:
-    for item in loop.estimations:
-        serves_loss = item.source.writes(loss_key(loop.loss, "advantage"))
-        if serves_loss and _never_learns(loop, item.source.critic):
-            yield Cause(
-                "the estimator's value_network shares no parameters with the loss's critic, and "
-                "nothing trains it",
-                "Give the estimator the loss's critic_network.",
-            )
+    """The estimator's critic is a copy that nothing trains."""
+    key = loss_key(loop.loss, "advantage")
+    critics = [found.source.critic for found in loop.estimations if found.source.writes(key)]
+    if any(_never_learns(loop, critic) for critic in critics):
+        yield Cause(
+            "the estimator's value_network shares no parameters with the loss's critic, and "
+            "nothing trains it",
+            "Give the estimator the loss's critic_network.",
+        )
 
 
 @rule("rewards normalised too late", "wrong", "on-policy", so="it does not affect them.")
 def late_rewards(loop: Forecast) -> Iterator[Cause]:
+    """``RewardNormalizer`` acts on minibatches, after the advantages are computed."""
     ops = loop.facts.at("process_optim_batch")
-    is_early = any(item.per != "minibatch" for item in loop.estimations)
-    if is_early and any(isinstance(op.owner, RewardNormalizer) for op in ops):
+    estimates_earlier = any(estimation.per != "minibatch" for estimation in loop.estimations)
+    if estimates_earlier and any(isinstance(op.owner, RewardNormalizer) for op in ops):
         yield Cause(
             "RewardNormalizer rescales minibatches, after the advantages are computed",
             "Register its update_reward_stats and normalize_reward at 'batch_process' instead.",
@@ -176,9 +199,9 @@ KEEP_NEXT_OBSERVATIONS = Cause(
 )
 
 
-def reconstructs_observations(*parts: object) -> bool:
-    """Whether a ``postproc`` or a buffer's transform makes up the next observations."""
-    return any(modules_of_kind(part, NextStateReconstructor) for part in parts)
+def reconstructs_observations(*transforms: object) -> bool:
+    """Return whether a ``postproc`` or a buffer's transform makes up the next observations."""
+    return any(modules_of_kind(transform, NextStateReconstructor) for transform in transforms)
 
 
 @rule(
@@ -188,5 +211,8 @@ def reconstructs_observations(*parts: object) -> bool:
     so="those steps bootstrap from NaN, or from their own observation.",
 )
 def missing_next_observations(loop: Forecast) -> Iterator[Cause]:
-    if reconstructs_observations(loop.postproc, getattr(loop.setup.buffer, "transform", None)):
+    """``NextStateReconstructor`` leaves the last step of each trajectory with nothing to bootstrap
+    from.
+    """
+    if reconstructs_observations(loop.postproc, loop.setup.buffer_transform):
         yield KEEP_NEXT_OBSERVATIONS

@@ -1,4 +1,4 @@
-"""The base of the hooks that answer for the rules of their subject."""
+"""The base of the hooks that enforce rules: the value hooks, the throttle and the target sync."""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -12,7 +12,11 @@ from torchrl_ext.rules.table import broken_rules, findings, read_ignore
 
 
 class RuleHook(Hook):
-    """Refuses a trainer that breaks a rule of its subject, or one that holds for any trainer."""
+    """Enforces the rules of its ``subject``, and those for any trainer, as training starts.
+
+    Args:
+        ignore: The name of a rule that the user breaks on purpose, or several.
+    """
 
     subject: ClassVar[Subject]
 
@@ -20,11 +24,12 @@ class RuleHook(Hook):
         super().__init__()
         self.ignore = read_ignore(ignore)
 
-    def answers_for(self, rule: Rule) -> bool:
-        """Whether this hook raises or warns when ``rule`` is broken."""
+    def enforces(self, rule: Rule) -> bool:
+        """Return whether this hook raises or warns when ``rule`` is broken."""
         return rule.subject in ("any", self.subject)
 
     def _review(self, facts: Facts, plans: Sequence[Plan]) -> None:
         loop = Forecast(facts, plans)
-        broken = [pair for pair in broken_rules(loop) if self.answers_for(pair[0])]
-        enforce(findings(broken, lambda hook: loop.obstacle))
+        broken = [(rule, cause) for rule, cause in broken_rules(loop) if self.enforces(rule)]
+        # A throttle would refuse for the same reason that keeps a target sync from storing.
+        enforce(findings(broken, lambda hook: loop.pacing.obstacle))

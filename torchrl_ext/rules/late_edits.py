@@ -1,4 +1,8 @@
-"""Watch the ops that run after a rollout is stored, since no change of theirs reaches the loss."""
+"""The rule that no op edits a rollout after it is stored, since the loss would never see the edit.
+
+Only a run can show whether an op changes anything. So the hook that stores rollouts adds the two
+ops here, which copy the rollout before the late ops and compare it afterwards.
+"""
 
 from collections.abc import Sequence
 from itertools import dropwhile
@@ -13,49 +17,57 @@ from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.recognise import name_of
 from torchrl_ext.rules.rule import RULES, Cause, Rule, ignored_names
 
-LATE_EDIT = Rule("edit after storing", "wrong", "any", "the change never reaches the loss.")
+LATE_EDIT = Rule(
+    "edit after storing",
+    "wrong",
+    "any",
+    consequence="the change never reaches the loss.",
+    meaning="An op at `pre_epoch` changes rows that are already stored. Only a run can show this.",
+)
 RULES.append(LATE_EDIT)
 
 
 def ops_after_storing(facts: Facts) -> list[Op]:
-    """The user's ops at ``pre_epoch`` that follow the trainer's own ``extend`` there."""
-    ops = facts.at("pre_epoch")
-    late = list(dropwhile(lambda op: op not in facts.extends, ops))
-    return [op for op in facts.own_ops("pre_epoch") if op in late]
+    """Return the user's ops at ``pre_epoch`` that follow the trainer's ``extend`` there."""
+    from_extend_on = list(dropwhile(lambda op: op not in facts.extends, facts.at("pre_epoch")))
+    return [op for op in facts.own_ops("pre_epoch") if op in from_extend_on]
 
 
 def watch_late_ops(facts: Facts, ops: Sequence[Op], fix: str) -> list[Edit]:
-    """Return the edits that raise once one of ``ops``, at ``pre_epoch``, changes a stored tensor.
+    """Return the edits that raise once one of ``ops`` changes a stored tensor.
 
-    They must come after the edits that add the op which stores.
+    They must be applied after the edits that add the op which stores.
+
+    Args:
+        facts: The trainer.
+        ops: The ops at ``pre_epoch`` that run after the storing, in their order.
+        fix: What the error tells the user to do.
     """
     if not ops or LATE_EDIT.name in ignored_names(facts):
         return []
     names = " or ".join(name_of(op.function) for op in ops)
-    watch = _Watch(facts, names, fix)
+    watch = _EditWatch(facts, names, fix)
     return [Add("pre_epoch", watch.remember, before=ops[0]), Add("pre_epoch", watch.compare)]
 
 
-class _Watch:
-    def __init__(self, facts: Facts, names: str, fix: str) -> None:
-        self._facts, self._names, self._fix = facts, names, fix
+class _EditWatch:
+    def __init__(self, facts: Facts, op_names: str, fix: str) -> None:
+        self._facts, self._op_names, self._fix = facts, op_names, fix
         self._stored: dict[NestedKey, Tensor] = {}
 
-    def remember(self, rows: TensorDictBase) -> TensorDictBase:
-        items = rows.items(True, True)
+    def remember(self, rollout: TensorDictBase) -> TensorDictBase:
+        items = rollout.items(include_nested=True, leaves_only=True)
         self._stored = {key: value.clone() for key, value in items if isinstance(value, Tensor)}
-        return rows
+        return rollout
 
-    def compare(self, rows: TensorDictBase) -> TensorDictBase:
+    def compare(self, rollout: TensorDictBase) -> TensorDictBase:
         stored, self._stored = self._stored, {}
         for key, before in stored.items():
-            if not _is_same(before, rows.get(key, before)):
-                evidence = f"{self._names} at 'pre_epoch' changes {key!r} after it is stored"
+            # An op may reshape a tensor, or move it to another device, just to read it.
+            after = rollout.get(key, before).to(before)
+            if after.numel() != before.numel() or not torch.allclose(
+                after.reshape_as(before), before, rtol=0, atol=0, equal_nan=True
+            ):
+                evidence = f"{self._op_names} at 'pre_epoch' changes {key!r} after it is stored"
                 LATE_EDIT.broken_by(Cause(evidence, self._fix), self._facts)
-        return rows
-
-
-def _is_same(before: Tensor, after: Tensor) -> bool:
-    """An op may reshape a tensor, or move it to another device, just to read it."""
-    before, after = before.flatten(), after.to(before.device, before.dtype).flatten()
-    return before.shape == after.shape and torch.allclose(before, after, 0, 0, equal_nan=True)
+        return rollout

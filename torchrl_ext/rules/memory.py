@@ -1,4 +1,4 @@
-"""Rules on recurrent networks, which need their steps in time order and their state."""
+"""Rules on recurrent networks, which need their steps in time order and their starting state."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,26 @@ from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import EPOCH_HOOK, Cause, rule
 
+_ROLES = ("actor", "critic", "value", "qvalue", "local_value")
 
-def _networks(loop: Forecast) -> dict[str, nn.Module | None]:
-    """The network in each role, which a ``LossModule`` runs in recurrent mode. Others may not."""
+
+def _networks_with_memory(loop: Forecast) -> dict[str, nn.Module]:
+    """The loss's networks that carry a state from step to step, by their role.
+
+    Only a ``LossModule`` is known to run them in recurrent mode, along the minibatch's last
+    dimension. Reading ``"is_init"`` is no sign of memory, since it may be a mere feature.
+    """
     if not isinstance(loop.loss, LossModule):
         return {}
-    roles = ("actor", "critic", "value", "qvalue", "local_value")
-    return {role: getattr(loop.loss, f"{role}_network", None) for role in roles}
+    return {
+        role: network
+        for role in _ROLES
+        if _has_memory(network := getattr(loop.loss, f"{role}_network", nn.Identity()))
+    }
+
+
+def _has_memory(network: nn.Module) -> bool:
+    return bool(state_keys(network) or modules_of_kind(network, nn.RNNBase, TransformerModule))
 
 
 @rule(
@@ -27,22 +40,22 @@ def _networks(loop: Forecast) -> dict[str, nn.Module | None]:
     so="each step takes its memory from an unrelated one.",
 )
 def shuffled(loop: Forecast) -> Iterator[Cause]:
-    for role, network in _networks(loop).items():
-        # A network that only takes "is_init" as a feature has no memory.
-        if not (state_keys(network) or modules_of_kind(network, nn.RNNBase, TransformerModule)):
-            continue
-        reads_is_init = is_recurrent(network)
-        if reads_is_init and loop.shuffles_steps:
-            yield Cause(
-                f"the {role} network is recurrent, and {type(loop.sampler).__name__} shuffles "
-                "single steps",
-                "Keep steps in time order: give the buffer sampler=TrajectorySampler("
-                "slice_len=...), or PPOTrainer.from_env a sub_traj_len.",
-            )
-        if not reads_is_init and loop.draws_segments:
+    """An RNN gets single steps in no order, or a bare torch RNN gets several segments of
+    trajectories end to end.
+    """
+    for role, network in _networks_with_memory(loop).items():
+        if is_recurrent(network):
+            if loop.minibatches.shuffle_steps:
+                sampler = type(loop.minibatches.sampler).__name__
+                yield Cause(
+                    f"the {role} network is recurrent, and {sampler} shuffles single steps",
+                    "Keep steps in time order: give the buffer sampler=TrajectorySampler("
+                    "slice_len=...), or PPOTrainer.from_env a sub_traj_len.",
+                )
+        elif loop.value.pieces:
             yield Cause(
                 f"the {role} network has an RNN that does not read 'is_init', and runs from one "
-                "piece of a flat minibatch into the next",
+                "segment of a flat minibatch into the next",
                 "Use TorchRL's LSTMModule or GRUModule.",
             )
 
@@ -52,21 +65,26 @@ def shuffled(loop: Forecast) -> Iterator[Cause]:
     "wrong",
     "on-policy",
     so="the loss sees other outputs than the rollout had.",
+    fixed_by_hook=True,
 )
 def sliced(loop: Forecast) -> Iterator[Cause]:
-    if loop.slice_len is None:
+    """A network starts each slice of a trajectory without its memory. A ``TransformerModule``
+    stores none, so that is refused.
+    """
+    if loop.minibatches.slice_len is None:
         return
-    collected = getattr(loop.facts.policy, "out_keys", [])
-    slices = f"each slice of {loop.slice_len} steps"
-    for role, network in _networks(loop).items():
+    networks = _networks_with_memory(loop)
+    slices = f"each slice of {loop.minibatches.slice_len} steps"
+    for role, network in networks.items():
         if modules_of_kind(network, TransformerModule):
             yield Cause(
                 f"the {role} network's TransformerModule stores no state, and starts {slices} "
                 "with an empty memory",
                 "Keep trajectories whole: use a TrajectorySampler without slice_len.",
             )
-        is_stored = set(state_keys(network).values()) <= set(collected)
-        # A value hook stores the states of a critic that the collector does not run.
-        if role == "critic" and not is_stored and loop.value is None:
-            evidence = f"the collector does not run the critic, which starts {slices} from zeros"
-            yield Cause(evidence, EPOCH_HOOK)
+    collected = getattr(loop.facts.policy, "out_keys", [])
+    not_collected = set(state_keys(networks.get("critic")).values()) - set(collected)
+    # A value hook stores the states of a critic that the collector does not run.
+    if not_collected and not loop.has_value_hook:
+        evidence = f"the collector does not run the critic, which starts {slices} from zeros"
+        yield Cause(evidence, EPOCH_HOOK)

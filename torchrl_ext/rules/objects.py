@@ -1,4 +1,9 @@
-"""Find the objects that a loss or an op refers to."""
+"""Walk the objects that a loss, a policy or an op refers to, and compare their tensors.
+
+A user's loss may be any callable, and may keep its networks in attributes, closures or globals.
+The rules and the loop check find them all with this one walk. It is a search that may miss things,
+unlike ``trace.reach``, which has to account for everything that a call can read or else give up.
+"""
 
 import functools
 import io
@@ -25,31 +30,35 @@ from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.modules import members_of, module_hooks
 from torchrl_ext.loop.hook import Hook
 
-Named = Iterator[tuple[str, object]]
 Kind = TypeVar("Kind")
 
-_SHARED = (
-    *(Trainer, BaseCollector, ReplayBuffer, EnvBase, Logger, Optimizer, LRScheduler, Hook),
-    *(types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock())),
-)
-_MACHINERY = frozenset(vars(nn.Module()))
+_RUN_PARTS = (Trainer, BaseCollector, ReplayBuffer, EnvBase, Logger, Optimizer, LRScheduler, Hook)
+_HANDLES = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 # The objects of these packages are simulators, configs, loggers or handles, which have no copy.
 _SERVICES = GYMNASIUM | {"hydra", "omegaconf", "ray", "tqdm", "mlflow", "tensorboardX", "wandb"}
 _LIBRARIES = TORCH | PYTHON | _SERVICES | {"numpy"}
-_LEAVES = (Tensor, type, int, float, str)
-_MOST = 20_000
-_MOST_ITEMS = 2_000  # a longer list is a data set or a history, and holds no part of the trainer
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_ATOMS = (Tensor, type, int, float, str)
+
+_MAX_OBJECTS = 20_000  # keeps a walk short. Networks are near the root, and so are found first.
+_MAX_ITEMS = 2_000  # a longer list is a data set or a history, and holds no part of the trainer
 
 
-def reachable(root: object, name: str = "") -> Named:
-    """Each object with its path, the nearest first. One with several paths comes once for each."""
-    queue, seen = deque([(name, root)]), dict[int, object]()
-    while queue and len(seen) < _MOST:
+def reachable(root: object) -> Iterator[tuple[str, object]]:
+    """Yield ``(path, object)`` for ``root`` and all that it refers to, breadth first.
+
+    An object comes once for each reference to it. The walk yields what :func:`is_shared`, such as
+    a trainer, and does not go into it.
+    """
+    queue = deque([("", root)])
+    visited: dict[int, object] = {}  # holds on to the objects, so that no id is used again
+    while queue and len(visited) < _MAX_OBJECTS:
         path, value = queue.popleft()
         yield path.lstrip("."), value
-        if id(value) not in seen and not (isinstance(value, _LEAVES) or is_shared(value)):
-            seen[id(value)] = value
-            queue.extend((f"{path}.{part}", each) for part, each in _parts(value))
+        if id(value) in visited or isinstance(value, _ATOMS) or is_shared(value):
+            continue
+        visited[id(value)] = value
+        queue.extend((f"{path}.{name}", child) for name, child in _references(value))
 
 
 def objects_in(root: object, *kinds: type[Kind]) -> list[Kind]:
@@ -58,31 +67,33 @@ def objects_in(root: object, *kinds: type[Kind]) -> list[Kind]:
     return cast("list[Kind]", list(found.values()))
 
 
-def _parts(value: object) -> Named:
-    """Yield the objects that ``value`` refers to directly, with their names."""
+def _references(value: object) -> Iterator[tuple[object, object]]:
+    """Yield what ``value`` refers to directly, each with its attribute name, key or index."""
     if isinstance(value, TensorDictBase):
         yield from tensors_of(value).items()
     elif isinstance(value, nn.Module):
         for members in members_of(value):
             yield from members.items()
-        yield from (item for item in vars(value).items() if item[0] not in _MACHINERY)
-        yield "hooks", list(module_hooks(value))
+        yield from (item for item in vars(value).items() if item[0] not in _MODULE_INTERNALS)
+        yield "hooks", module_hooks(value)
     elif is_user_function(value):
         yield from variables_of(value).items()
     elif isinstance(value, types.MethodType):
-        yield from (("self", value.__self__), ("method", value.__func__))
+        yield from {"self": value.__self__, "method": value.__func__}.items()
     elif isinstance(value, functools.partial):
-        yield from _parts({"function": value.func, "args": value.args, **value.keywords})
-    elif isinstance(value, (dict, list, tuple)):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((str(key), item) for key, item in islice(items, _MOST_ITEMS))
+        yield from {"function": value.func, "args": value.args, **value.keywords}.items()
+    elif isinstance(value, dict):
+        yield from islice(value.items(), _MAX_ITEMS)
+    elif isinstance(value, (list, tuple)):
+        yield from islice(enumerate(value), _MAX_ITEMS)
     elif not isinstance(value, types.FunctionType):
         yield from getattr(value, "__dict__", {}).items()
+    # The methods of a user's class may use globals.
     yield from (item for item in vars(type(value)).items() if is_user_function(item[1]))
 
 
 def is_user_function(value: object) -> TypeGuard[types.FunctionType]:
-    """Whether it is a function that no library defines."""
+    """Return whether ``value`` is a Python function that no library defines."""
     return (
         isinstance(value, types.FunctionType)
         and package_of(value.__globals__.get("__name__")) not in _LIBRARIES
@@ -90,59 +101,64 @@ def is_user_function(value: object) -> TypeGuard[types.FunctionType]:
 
 
 def is_shared(value: object) -> bool:
-    """The parts of a run, and other libraries' objects, such as a config or a logger."""
-    # By its type: isinstance would ask a closed environment for an attribute.
-    return is_library_code(type(value), _SERVICES) or issubclass(type(value), _SHARED)
+    """Return whether ``value`` belongs to the whole run, and not to whatever refers to it."""
+    cls = type(value)  # isinstance would ask a closed environment for an attribute
+    return issubclass(cls, _RUN_PARTS + _HANDLES) or is_library_code(cls, _SERVICES)
 
 
 def names_in(root: object) -> set[str]:
-    """The variables and attributes that the user's code in ``root`` names."""
-    names: set[str] = set()
-    for function in filter(is_user_function, objects_in(root, object)):
-        names |= _names(function.__code__)
-    return names
+    """Return the globals and attributes that the user's code in ``root`` can look up.
+
+    Code cannot use an attribute that it does not name, short of ``getattr``. That it names one
+    does not show what it does with it.
+    """
+    functions = filter(is_user_function, objects_in(root, types.FunctionType))
+    return {name for function in functions for name in _names_in_code(function.__code__)}
 
 
-def _names(code: types.CodeType) -> set[str]:
+def _names_in_code(code: types.CodeType) -> set[str]:
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # an inner function or a comprehension
-            names |= _names(constant)
+            names |= _names_in_code(constant)
     return names
 
 
 def variables_of(function: types.FunctionType) -> dict[str, object]:
+    """Return the globals and closure variables of ``function`` by name, and its ``__defaults__``.
+
+    ``inspect.getclosurevars`` misses the globals of inner functions, and raises on an unset cell.
+    """
+    global_names = sorted(_names_in_code(function.__code__) & function.__globals__.keys())
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    closed = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-    names = sorted(_names(function.__code__) & function.__globals__.keys())
-    return (
-        {x: function.__globals__[x] for x in names}
-        | closed
-        | {"__defaults__": function.__defaults__}
-    )
+    variables = {name: function.__globals__[name] for name in global_names}
+    variables |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+    return variables | {"__defaults__": function.__defaults__}
 
 
 def tensors_of(network: nn.Module | TensorDictBase) -> dict[str, Tensor]:
-    """The weights and buffers that hold numbers."""
+    """Return the parameters and buffers of ``network`` that :func:`has_values`, by dotted name."""
     if isinstance(network, TensorDictBase):
-        named = [(key_name(key), each) for key, each in network.items(True, True)]
+        named = list(network.items(include_nested=True, leaves_only=True))
     else:
         named = [*network.named_parameters(), *network.named_buffers()]
-    return {name: each for name, each in named if isinstance(each, Tensor) and has_values(each)}
+    return {key_name(key): tensor for key, tensor in named if has_values(tensor)}
 
 
-def has_values(tensor: Tensor) -> bool:
-    real = not (tensor.is_meta or nn.parameter.is_lazy(tensor))
-    return real and tensor.is_floating_point() and tensor.numel() > 0
+def has_values(tensor: object) -> TypeGuard[Tensor]:
+    """Return whether this is a tensor with floating-point numbers in it."""
+    if not isinstance(tensor, Tensor) or tensor.is_meta or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.is_floating_point() and tensor.numel() > 0
 
 
 def storage_address(tensor: Tensor) -> int:
-    """Equal for a tensor and all its views."""
+    """Return a number that is equal for a tensor and all its views."""
     return tensor.untyped_storage().data_ptr()
 
 
 def digest(tensor: Tensor) -> tuple[float, ...]:
-    """Equal for tensors with equal contents, and in practice for no others."""
+    """Return a few numbers that are equal for equal tensors, and in practice for no others."""
     values = tensor.detach().cpu().double().nan_to_num()
     return (*tensor.shape, values.sum().item(), values.square().sum().item())
 

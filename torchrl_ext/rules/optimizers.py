@@ -1,6 +1,6 @@
-"""Rules on the optimizers: each trainable parameter is stepped, once."""
+"""Rules on the optimizers: each trainable parameter is stepped, once, at the scheduled rate."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -9,46 +9,58 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchrl_ext.common.numbers import some
 from torchrl_ext.loop.recognise import is_known
 from torchrl_ext.rules.forecast import Forecast
-from torchrl_ext.rules.objects import reachable
+from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.rule import Cause, rule
+from torchrl_ext.rules.setup import code_of
 
-_LIST_THEM = (
+_OPTIMIZE_ALL = (
     "Build the optimizer from loss.parameters(), after the loss: some losses copy their networks, "
     "and SAC's has a temperature. To freeze a parameter, call requires_grad_(False)."
 )
 
 
-def _left_out(loop: Forecast, whole_networks: bool) -> Iterator[Cause]:
-    """The parameters of TorchRL's own losses, which use all that they list, in no optimizer."""
+def _left_out(loop: Forecast, *, certainly: bool) -> Iterator[Cause]:
+    """Yield a cause for each network of the loss that has trainable parameters in no optimizer.
+
+    ``certainly`` selects the networks that are left out whole and that the user's code cannot
+    train, or else the others. Only TorchRL's losses are known to use all their parameters.
+    """
     setup = loop.setup
-    if loop.facts.remote_learner or not is_known(setup.loss):
+    user_updates = loop.user_code("optimizer")
+    if (
+        user_updates
+        or loop.facts.remote_learner
+        or not setup.optimizers
+        or not is_known(setup.loss)
+    ):
         return
-    if not setup.optimizers or setup.updates_itself:
-        return
-    networks: dict[str, dict[str, Tensor]] = {}
+    networks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, param in setup.loss.named_parameters():
         if param.requires_grad:
-            networks.setdefault(name.partition(".")[0], {})[name] = param
+            networks[name.partition(".")[0]][name] = param
     for network, params in networks.items():
-        names = [name for name, param in params.items() if param not in setup.groups]
-        # The user's own code may train a network that it can get at.
-        is_whole = len(names) == len(params) and not setup.own_code_on(params.values())
-        if names and is_whole == whole_networks:
+        missing = [name for name, param in params.items() if param not in setup.groups]
+        never_trained = len(missing) == len(params) and not setup.user_can_reach(params.values())
+        if missing and never_trained == certainly:
             yield Cause(
-                f"{len(names)} of the {len(params)} trainable tensors of the loss's {network} are "
-                f"not among an optimizer's parameters ({some(names)})",
-                _LIST_THEM,
+                f"{len(missing)} of the {len(params)} trainable tensors of the loss's {network} "
+                f"are not among an optimizer's parameters ({some(missing)})",
+                _OPTIMIZE_ALL,
             )
 
 
 @rule("weights in no optimizer", "wrong", "any", so="that network is never trained.")
 def network_left_out(loop: Forecast) -> Iterator[Cause]:
-    return _left_out(loop, whole_networks=True)
+    """A whole network of a TorchRL loss is in no optimizer, such as SAC's Q networks or its
+    temperature.
+    """
+    return _left_out(loop, certainly=True)
 
 
 @rule("weights in no optimizer", "unusual", "any", so="they stay as they are.")
 def layers_left_out(loop: Forecast) -> Iterator[Cause]:
-    return _left_out(loop, whole_networks=False)
+    """Only some layers of a network are in no optimizer, or an op of yours may train it."""
+    return _left_out(loop, certainly=False)
 
 
 @rule(
@@ -58,10 +70,12 @@ def layers_left_out(loop: Forecast) -> Iterator[Cause]:
     so="each update steps them twice, as if with a higher learning rate.",
 )
 def listed_twice(loop: Forecast) -> Iterator[Cause]:
-    setup = loop.setup
-    for optimizer in setup.optimizers:
-        counts = Counter(param for group in optimizer.param_groups for param in group["params"])
-        names = [name for param, name in setup.weights.items() if counts[param] > 1]
+    """An optimizer lists a parameter twice."""
+    for optimizer in loop.setup.optimizers:
+        counts: Counter[Tensor] = Counter()
+        for group in optimizer.param_groups:
+            counts.update(group["params"])
+        names = [name for param, name in loop.setup.weights.items() if counts[param] > 1]
         if names:
             yield Cause(
                 f"{len(names)} trainable tensors are duplicates in the optimizer ({some(names)})",
@@ -71,11 +85,13 @@ def listed_twice(loop: Forecast) -> Iterator[Cause]:
 
 @rule("scheduler of another optimizer", "wrong", "any", so="the learning rate never changes.")
 def idle_scheduler(loop: Forecast) -> Iterator[Cause]:
+    """A learning-rate scheduler drives an optimizer that nothing steps."""
     optimizers = loop.setup.optimizers
-    found = reachable([op.function for op in loop.facts.ops if op.stage != "setup"])
-    for scheduler in {value for _, value in found if isinstance(value, LRScheduler)}:
+    ops = [op for op in loop.facts.ops if op.stage != "setup"]
+    for scheduler in objects_in(code_of(ops), LRScheduler):
         scheduled = scheduler.optimizer
-        if optimizers and scheduled not in optimizers and not scheduled.state:
+        has_been_stepped = bool(scheduled.state)
+        if optimizers and scheduled not in optimizers and not has_been_stepped:
             yield Cause(
                 f"the {type(scheduler).__name__} schedules an {type(scheduled).__name__} that "
                 "nothing steps",

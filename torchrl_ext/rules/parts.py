@@ -1,6 +1,9 @@
-"""The parts that any loop has, with a trainer or without: a loss, a collector and a buffer."""
+"""Read the parts that any loop has, with a trainer or without: a loss, a collector and a buffer.
 
-from collections.abc import Iterable
+The rules reach this through ``Setup``, and the loop check through its ``Record``.
+"""
+
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import NamedTuple
@@ -21,18 +24,16 @@ from torchrl_ext.host.modules import chosen_estimator, undecorated
 from torchrl_ext.host.rollouts import local_env
 from torchrl_ext.loop.recognise import estimator_in
 from torchrl_ext.loop.replay import is_remote
-from torchrl_ext.rules.objects import (
-    has_values,
-    objects_in,
-    reachable,
-    tensors_of,
-)
+from torchrl_ext.rules.objects import has_values, objects_in, reachable, tensors_of
 
-_USUAL = {"value": "state_value", "sample_log_prob": "action_log_prob"}
+# TorchRL's default keys, where they differ from their names in a loss's ``tensor_keys``.
+_DEFAULT_KEYS = {"value": "state_value", "sample_log_prob": "action_log_prob"}
+# The attributes that TorchRL's exploration modules anneal, and what people call them.
+_ANNEALED = {"eps": "epsilon", "sigma": "sigma"}
 
 
 class Pair(NamedTuple):
-    """A tensor of a target network, and the one that it should follow."""
+    """The tensor ``name`` of the target network ``network``, and the one that it should follow."""
 
     network: str
     name: str
@@ -41,44 +42,58 @@ class Pair(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
+        """Whether the two are the same memory, so that the target follows at once."""
         return self.source.data_ptr() == self.target.data_ptr()
 
     @property
     def lags(self) -> bool:
-        """Whether the target is a copy of a tensor that is trained."""
+        """Whether the target is a copy of a trained tensor, and so has to be updated."""
         return self.source.requires_grad and not self.is_shared
 
 
 class Schedule(NamedTuple):
-    """An exploration module, and the name of its annealed value."""
+    """An exploration module, and the name of the attribute that it anneals."""
 
     module: nn.Module
     name: str
 
     def read(self, suffix: str = "") -> float:
+        """Return the current value, or the first for ``"_init"`` and the last for ``"_end"``."""
         return float(torch.as_tensor(getattr(self.module, self.name + suffix)).mean())
 
     def __str__(self) -> str:
-        return f"{type(self.module).__name__}'s {'epsilon' if self.name == 'eps' else self.name}"
+        return f"{type(self.module).__name__}'s {_ANNEALED[self.name]}"
 
 
 class Parts:
-    """What the rules and the loop check read off a loss, a collector and a replay buffer."""
+    """The networks, keys and environments of a loop.
+
+    Args:
+        loss: Any module or function.
+        collector: Any collector, or None.
+        buffer: The replay buffer, or None.
+
+    Attributes:
+        loss: The loss, without ``torch.compile`` around it.
+        buffer: The replay buffer if it is in this process, or else None.
+        local_env: The collector's environment if it is in this process, or else None.
+    """
 
     def __init__(self, loss: object, collector: BaseCollector, buffer: ReplayBuffer) -> None:
-        self.loss, self.collector = undecorated(loss), collector
+        self.loss = undecorated(loss)
+        self.collector = collector
         self.buffer: ReplayBuffer = None if is_remote(buffer) else buffer
         self.local_env = local_env(collector)
         self.postproc = getattr(collector, "postproc", None)
 
     @cached_property
     def parts(self) -> list[tuple[str, object]]:
-        """All that the loss refers to, by its path."""
+        """Each object that the loss refers to, after its path."""
         return list(reachable(self.loss))
 
     @cached_property
     def policy(self) -> nn.Module | None:
-        """The collector's, if it acts in this process."""
+        """The collector's policy, if that is a module and acts in this process."""
         policy = getattr(self.collector, "policy", None)
         return policy if self.local_env is not None and isinstance(policy, nn.Module) else None
 
@@ -89,53 +104,63 @@ class Parts:
         return [part for part in modules if part is not self.loss and not estimator_in(part)]
 
     def keys(self, kind: str) -> list[Key]:
-        """The ``in_keys`` or ``out_keys`` of all networks."""
-        listed = [getattr(each, kind, None) for each in self.networks]
-        keys = [key for each in listed if isinstance(each, list) for key in each]
-        return list(dict.fromkeys(path_of(unravel_key(key)) for key in keys))
+        """Return all networks' ``"in_keys"`` or ``"out_keys"``, as ``kind`` says, once each."""
+        keys = []
+        for network in self.networks:
+            listed = getattr(network, kind, None)
+            if isinstance(listed, list):
+                keys += [path_of(unravel_key(key)) for key in listed]
+        return list(dict.fromkeys(keys))
 
     def key(self, name: str) -> Key:
-        """What the loss calls an entry."""
+        """Return the key that the loss has for ``name``, such as ``"reward"``, or the default."""
         key = getattr(getattr(self.loss, "tensor_keys", None), name, None)
-        key = key[0] if isinstance(key, list) and key else key
-        return path_of(unravel_key(key or _USUAL.get(name, name)))
+        key = key or _DEFAULT_KEYS.get(name, name)
+        # A composite policy has one action key for each head.
+        return path_of(unravel_key(key[0] if isinstance(key, list) else key))
 
     @cached_property
     def weights(self) -> dict[Tensor, str]:
-        """The loss's parameters, frozen or not, with their names."""
-        found: dict[Tensor, str] = {}
-        for name, part in self.parts:
-            if isinstance(part, Tensor) and _is_parameter(part) and has_values(part):
-                found.setdefault(part, name)
-        return found
+        """The loss's parameters, frozen or not, each with its shortest path."""
+        names: dict[Tensor, str] = {}
+        for path, part in self.parts:
+            if isinstance(part, Tensor) and _is_parameter(part):
+                names.setdefault(part, path)
+        return names
 
     @cached_property
     def pairs(self) -> list[Pair]:
         """The target networks that TorchRL's losses declare, tensor by tensor."""
         pairs = []
-        for owner in objects_in(self.loss, LossModule):
-            children = dict(owner.named_children())
-            for name, sources in children.items():
-                targets = children.get(f"target_{name}")
-                if isinstance(targets, TensorDictBase):
-                    pairs += pair_up(f"target_{name}", sources, targets)
+        for loss in objects_in(self.loss, LossModule):
+            children = dict(loss.named_children())
+            for name, source in children.items():
+                target = children.get(f"target_{name}")
+                if isinstance(target, TensorDictBase):
+                    pairs += pair_up(f"target_{name}", source, target)
         return pairs
 
     @property
     def loss_estimator(self) -> object:
+        """The value estimator that the loss has, or None. This does not build a default one."""
         return chosen_estimator(self.loss)
+
+    @property
+    def buffer_transform(self) -> object:
+        """The transform of a buffer in this process, or None."""
+        return getattr(self.buffer, "transform", None)
 
     @cached_property
     def reward_discounts(self) -> dict[str, float]:
-        """Those of the transforms and wrappers that sum or scale rewards."""
-        others = [self.postproc, self.transforms]
-        others += [getattr(self.buffer, "transform", None)]
-        modules = [*objects_in(others, MultiStep), *objects_in(others, Transform)]
-        wrappers = [x for x in self.simulators if "return_rms" in vars(x)]
-        return _discounts({type(owner).__name__: owner for owner in modules + wrappers})
+        """The ``gamma`` of each transform or wrapper that sums or scales rewards, by its class."""
+        holders = [self.postproc, self.transforms, self.buffer_transform]
+        # Gymnasium's NormalizeReward keeps the statistics of the return in return_rms.
+        wrappers = [layer for layer in self.simulators if "return_rms" in vars(layer)]
+        return discounts_by_class([*objects_in(holders, MultiStep, Transform), *wrappers])
 
     @cached_property
     def transforms(self) -> list[nn.Module]:
+        """The transforms of the environment in this process, and the modules within them."""
         transforms = []
         for layer in self.simulators:
             if isinstance(layer, TransformedEnv):
@@ -144,35 +169,48 @@ class Parts:
 
     @cached_property
     def simulators(self) -> list[object]:
-        """The environment and those inside it, Gymnasium's wrappers too."""
+        """The environment and those that it wraps, Gymnasium's too, from the outside in."""
         return list(layers(self.local_env))
 
 
 def discount_of(owner: object) -> float | None:
-    """Its ``gamma``, if it has one and that is a single number."""
+    """Return ``owner.gamma`` if that is a single number, or else None."""
     gamma = getattr(owner, "gamma", None)
     is_number = isinstance(gamma, Real) or (isinstance(gamma, Tensor) and gamma.numel() == 1)
     return torch.as_tensor(gamma).item() if is_number else None
 
 
-def _discounts(owners: dict[str, object]) -> dict[str, float]:
-    found = {place: discount_of(owner) for place, owner in owners.items()}
-    return {place: gamma for place, gamma in found.items() if gamma is not None}
+def discounts_of(owners: Mapping[str, object]) -> dict[str, float]:
+    """Return the :func:`discount_of` each of the named ``owners`` that has one, by that name."""
+    return {
+        name: gamma for name, owner in owners.items() if (gamma := discount_of(owner)) is not None
+    }
 
 
-def schedules_in(modules: Iterable[object]) -> list[Schedule]:
-    parts = [x for module in modules for x in modules_of(module)]
-    return [Schedule(x, n) for x in parts for n in ("eps", "sigma") if hasattr(x, f"{n}_end")]
+def discounts_by_class(owners: Iterable[object]) -> dict[str, float]:
+    """Return the :func:`discount_of` each of ``owners`` that has one, by the name of its class."""
+    return discounts_of({type(owner).__name__: owner for owner in owners})
+
+
+def schedules_in(roots: Iterable[object]) -> list[Schedule]:
+    """Return the exploration schedules in those of ``roots`` that are torch modules."""
+    return [
+        Schedule(module, name)
+        for root in roots
+        for module in modules_of(root)
+        for name in _ANNEALED
+        if hasattr(module, f"{name}_end")
+    ]
 
 
 def pair_up(name: str, source: nn.Module, target: nn.Module) -> list[Pair]:
-    """Pair the tensors of the target network called ``name`` with those of its source."""
+    """Return each tensor of the network ``target``, called ``name``, with that of ``source``."""
     sources = tensors_of(source)
     return [Pair(name, key, sources[key], tensor) for key, tensor in tensors_of(target).items()]
 
 
 def groups_of(optimizers: Iterable[Optimizer]) -> dict[Tensor, dict[str, float]]:
-    """Map each parameter of these optimizers to its parameter group."""
+    """Return the parameter group of each parameter of these optimizers."""
     groups: dict[Tensor, dict[str, float]] = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -181,4 +219,6 @@ def groups_of(optimizers: Iterable[Optimizer]) -> dict[Tensor, dict[str, float]]
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
+    """A hand-written loss may train a plain tensor, such as a log-temperature."""
+    is_trainable = isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
+    return is_trainable and has_values(tensor)

@@ -1,4 +1,7 @@
-"""Rules on the likelihood ratio, which must be 1 before a rollout's first update."""
+"""Rules on the likelihood ratio, which must be 1 before a rollout's first update.
+
+These are the causes that the setup shows. The ``ratio`` package measures the ratio in a run.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +10,7 @@ from typing import cast
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
+from torch.distributions import Beta, Normal
 from torchrl.envs import EnvBase
 from torchrl.modules import ConsistentDropout
 from torchrl.objectives import PPOLoss
@@ -18,12 +22,12 @@ from torchrl_ext.common.rollouts import path_of
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.rules import policy_faults
 from torchrl_ext.rules.forecast import Forecast
-from torchrl_ext.rules.policy_faults import FIXES, NORMALISATION
+from torchrl_ext.rules.policy_faults import NORMALISATION, RATIO_FAULTS
 from torchrl_ext.rules.rule import Cause, rule
 
 
 def _corrects_for_lag(loop: Forecast) -> bool:
-    return any(isinstance(item.source.estimator, VTrace) for item in loop.estimations)
+    return any(isinstance(estimation.source.estimator, VTrace) for estimation in loop.estimations)
 
 
 def _causes(loop: Forecast) -> Iterator[Cause]:
@@ -32,16 +36,15 @@ def _causes(loop: Forecast) -> Iterator[Cause]:
     actor = cast(TensorDictModuleBase, getattr(loop.loss, "actor_network", None) or acting)
     if not heads(actor):  # no distribution, and so no ratio
         return
-    has_ratio = isinstance(loop.loss, PPOLoss) or _corrects_for_lag(loop)
-    may_be_added = loop.postproc is not None or loop.unknown("batch_process", "pre_epoch")
-    is_stored = all(head.return_log_prob for head in heads(acting or actor))
     action_keys = [key for head in heads(actor) for key in head.dist_sample_keys]
     rewriters = policy_faults.action_rewriters(acting, action_keys)
-    is_noise = policy_faults.exploration_noises(rewriters)
-    # For each cause: whether it shows, and what it does to the ratio.
-    causes = {
+    rewriting = (
+        "exploration noise" if policy_faults.exploration_noises(rewriters) else "changed actions"
+    )
+    # For each fault: whether it shows, and what it does to the ratio.
+    faults = {
         "missing log-probability": (
-            has_ratio and not is_stored and not may_be_added,
+            _lacks_log_probs(loop, acting or actor),
             "the collector stores none",
         ),
         "dropout": (_draws_new_masks(actor), "the loss scores with another mask"),
@@ -58,29 +61,38 @@ def _causes(loop: Forecast) -> Iterator[Cause]:
             policy_faults.clipping_heads(actor),
             "a clipped action keeps the log-probability of the unclipped one",
         ),
-        "exploration noise" if is_noise else "changed actions": (
-            rewriters,
-            "the action is changed after it is scored",
-        ),
+        rewriting: (rewriters, "the action is changed after it is scored"),
         "missing primer": (
             policy_faults.unprimed_states(actor, loop.env),
             "the actor acts on an empty memory at every step, but is scored with a full one",
         ),
     }
-    for name, (is_shown, effect) in causes.items():
-        if is_shown:
-            yield Cause(f"with {name}, {effect}", FIXES[name])
+    for name, (shows, effect) in faults.items():
+        if shows:
+            yield Cause(f"with {name}, {effect}", RATIO_FAULTS[name].fix)
+
+
+def _lacks_log_probs(loop: Forecast, acting: nn.Module) -> bool:
+    """Whether something reads the old log-probabilities, and nothing can have stored them."""
+    if loop.postproc is not None or loop.user_ops("batch_process", "pre_epoch"):
+        return False
+    are_read = isinstance(loop.loss, PPOLoss) or _corrects_for_lag(loop)
+    return are_read and not all(head.return_log_prob for head in heads(acting))
 
 
 @torch.no_grad()
 def _changes_its_inputs(actor: TensorDictModuleBase, env: EnvBase | None) -> bool:
-    """Whether the actor writes over an input, and changes it again when the loss runs it again."""
+    """Whether the actor writes over an input, and changes it again when the loss runs it again.
+
+    Clipping an observation in place does no harm, for example, and halving it does.
+    """
     keys = policy_faults.rewritten_inputs(actor)
     if keys and env is not None:
         # If it cannot be tried on made-up observations, the suspicion stands.
         with SameState(actor), contextlib.suppress(Exception):
             once = actor(env.observation_spec.rand().update(env.state_spec.rand()))
-            return bool((actor(once.clone()).select(*keys) != once.select(*keys)).any())
+            twice = actor(once.clone())
+            return bool((twice.select(*keys) != once.select(*keys)).any())
     return bool(keys)
 
 
@@ -92,6 +104,9 @@ def _draws_new_masks(actor: nn.Module) -> bool:
 
 @rule("ratio does not start at 1", "wrong", "on-policy", so="the policy gradient is wrong.")
 def in_a_policy_gradient(loop: Forecast) -> Iterator[Cause]:
+    """The loss would score actions otherwise than the collector did, as with dropout, BatchNorm,
+    added noise or ``init_random_frames``. The finding names the cause.
+    """
     if isinstance(loop.loss, ON_POLICY_LOSSES):
         yield from _causes(loop)
 
@@ -103,14 +118,18 @@ def in_a_policy_gradient(loop: Forecast) -> Iterator[Cause]:
     so="your loss is wrong if it is a policy gradient.",
 )
 def in_another_loss(loop: Forecast) -> Iterator[Cause]:
+    """A loss of your own would score actions otherwise than the collector did. It may not be a
+    policy gradient.
+    """
     if not isinstance(loop.loss, ON_POLICY_LOSSES):
         yield from _causes(loop)
 
 
 @rule("lag", "unusual", "on-policy", so="the data is somewhat off-policy.")
 def lag(loop: Forecast) -> Iterator[Cause]:
+    """An asynchronous collector acts on older weights, and the estimator is not ``VTrace``."""
     if loop.facts.lags and not _corrects_for_lag(loop):
-        yield Cause("an asynchronous collector acts on older weights", FIXES["lag"])
+        yield Cause("an asynchronous collector acts on older weights", RATIO_FAULTS["lag"].fix)
 
 
 @rule(
@@ -120,20 +139,22 @@ def lag(loop: Forecast) -> Iterator[Cause]:
     so="PPO clips each dimension by itself, and not the ratio of the action.",
 )
 def unsummed(loop: Forecast) -> Iterator[Cause]:
+    """Torch's ``Normal`` or ``Beta`` gives PPO a log-probability for each action dimension."""
     if not isinstance(loop.loss, PPOLoss) or loop.env is None:
         return
-    kinds = [head.distribution_class for head in heads(loop.loss.actor_network)]
-    if kinds not in ([torch.distributions.Normal], [torch.distributions.Beta]):
+    distributions = [head.distribution_class for head in heads(loop.loss.actor_network)]
+    if distributions not in ([Normal], [Beta]):
         return
     specs = loop.env.full_action_spec_unbatched
-    for key, spec in specs.items(True, True):
+    for key, spec in specs.items(include_nested=True, leaves_only=True):
         # The dimensions of an agent group are not those of one agent's action.
         group_key = path_of(key)[:-1]
         group = specs[group_key] if group_key else specs
         size = spec.shape[len(group.shape) :].numel()
         if size > 1:
+            name = distributions[0].__name__
             yield Cause(
-                f"torch's {kinds[0].__name__} gives {size} log-probabilities for one action",
+                f"torch's {name} gives {size} log-probabilities for one action",
                 "Use IndependentNormal or TanhNormal, or wrap the distribution in "
                 "Independent(..., 1), so that the log-probability is summed over the action.",
             )

@@ -1,19 +1,23 @@
-"""What a rule is, and what follows when one is broken."""
+"""What a rule is, how one is declared, and what happens when one is broken."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torchrl_ext.common.findings import Finding, Severity, warn
-from torchrl_ext.loop.attachment import attached
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.rules.forecast import Forecast
 
 Subject = Literal["on-policy", "off-policy", "any"]
+"""The trainers that a rule is about."""
 
 
 class Register(NamedTuple):
-    """A fix that is to add one of this package's hooks."""
+    """A fix that is to register one of this package's hooks. It prints as the line to add.
+
+    ``explain`` first plans that hook, and recommends it only if it would accept the trainer.
+    """
 
     hook: str
     arguments: str = ""
@@ -22,12 +26,13 @@ class Register(NamedTuple):
         return f"{self.hook}({self.arguments}).register(trainer)"
 
 
-EPOCH_HOOK, ROLLOUT_HOOK = Register("EpochValueHook"), Register("RolloutValueHook")
+EPOCH_HOOK = Register("EpochValueHook")
+ROLLOUT_HOOK = Register("RolloutValueHook")
 THROTTLE = Register("ThrottledOptimizerHook", "train_freq=...")
 
 
 class Cause(NamedTuple):
-    """What shows that a rule is broken, and the fix for it."""
+    """One way in which a trainer breaks a rule: a clause that says what was seen, and the fix."""
 
     evidence: str
     fix: str | Register
@@ -38,57 +43,82 @@ Test = Callable[[Forecast], Iterator[Cause]]
 
 @dataclass(frozen=True)
 class Rule:
-    """One way in which a fault shows. Rules that are about the same fault share its name.
+    """A fault and the test for it. A fault that has two severities is two rules of one name.
 
     Attributes:
-        name: What ``ignore=`` takes, and a finding's ``trap``.
-        severity: Whether a hook refuses the setup, or warns.
-        subject: The trainers that it is about, and so the hooks that answer for it.
-        consequence: What the fault does to training.
-        test: Yields each cause of it that shows before a run. Others go to :meth:`broken_by`.
+        name: What ``ignore=`` takes, and the ``trap`` of its findings.
+        severity: ``"wrong"`` makes a hook refuse to train, and ``"unusual"`` makes it warn.
+        subject: The trainers that it is about, and so the hooks that enforce it.
+        consequence: What the fault does to training, as a clause that follows "so".
+        meaning: When a trainer breaks it, in Markdown, for the manual.
+        fixed_by_hook: Whether a hook of that subject removes the fault, and need not refuse.
+        test: Yields each cause that shows before a run. The others go to :meth:`broken_by`.
     """
 
     name: str
     severity: Severity
     subject: Subject
     consequence: str
+    meaning: str
+    fixed_by_hook: bool = False
     test: Test = lambda loop: iter(())
 
     def finding(self, cause: Cause) -> Finding:
+        """Return the finding that reports ``cause`` to the user."""
         return Finding(
-            self.name, self.consequence, str(cause.fix), "", cause.evidence, self.severity
+            cause=self.name,
+            consequence=self.consequence,
+            fix=str(cause.fix),
+            evidence=cause.evidence,
+            severity=self.severity,
         )
 
     def broken_by(self, cause: Cause, facts: Facts) -> None:
-        """Raise or warn, unless the user means it, for a cause that only the run's data shows."""
+        """Raise or warn for a ``cause`` that an op has seen in the data, unless it is ignored."""
         if self.name not in ignored_names(facts):
             enforce([self.finding(cause)])
 
 
 class BrokenRule(ValueError, RuntimeError):
-    """A refusal, and also the kind of error that the checks raise when they find such a fault."""
+    """A hook refuses to train. It is also a ``RuntimeError``, as the checks' errors are."""
 
 
 RULES: list[Rule] = []
+"""The rules of the modules imported so far. Import it from ``table``, which imports them all."""
 
 
-def rule(name: str, severity: Severity, subject: Subject, *, so: str) -> Callable[[Test], Rule]:
-    """Add the decorated test to the table. ``so`` says what the fault does to training."""
+def rule(
+    name: str, severity: Severity, subject: Subject, *, so: str, fixed_by_hook: bool = False
+) -> Callable[[Test], Rule]:
+    """Return a decorator that turns a test into a :class:`Rule`, and adds that to the table.
+
+    The test takes a :class:`Forecast`, and yields a :class:`Cause` for each thing that is wrong.
+    The first paragraph of its docstring is the rule's ``meaning``, which the manual prints.
+
+    Args:
+        name: The name of the fault.
+        severity: ``"wrong"`` only if no sound program can look like this, since hooks then refuse.
+        subject: The trainers on which the test runs.
+        so: What the fault does to training.
+        fixed_by_hook: Whether registering a hook removes the fault.
+    """
 
     def add(test: Test) -> Rule:
-        RULES.append(Rule(name, severity, subject, so, test))
+        summary = (inspect.getdoc(test) or "").partition("\n\n")[0]
+        meaning = summary.replace("\n", " ").replace("``", "`")
+        RULES.append(Rule(name, severity, subject, so, meaning, fixed_by_hook, test))
         return RULES[-1]
 
     return add
 
 
 def ignored_names(facts: Facts) -> set[str]:
-    """The names in the ``ignore=`` of any of the trainer's hooks."""
-    return {name for hook in attached(facts) for name in hook.ignore}
+    """Return the names in the ``ignore=`` of any hook. Each holds for the whole trainer."""
+    return {name for hook in facts.hooks for name in hook.ignore}
 
 
 def enforce(findings: Iterable[Finding]) -> None:
-    """Raise one error for all that is wrong. If nothing is, warn of what is unusual."""
+    """Raise one error for all the wrong ``findings``. If there is none, warn of the others."""
     messages: dict[Severity, list[str]] = {"wrong": [], "unusual": []}
     for finding in findings:
         advice = f"If you mean it, give the hook ignore=[{finding.trap!r}]."

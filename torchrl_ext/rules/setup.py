@@ -1,105 +1,107 @@
-"""What the rules ask about a trainer, beyond the parts that any loop has."""
+"""What a trainer has beyond the parts of any loop: optimizers, estimators and the user's code.
 
+A user's op may do the very thing that a rule misses, such as update a target network. So a rule
+asks whether the user's code can reach the objects in question, and if so keeps silent.
+"""
+
+import inspect
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torchrl.trainers import OptimizationStepper
+from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_ext.common.rollouts import path_of
 from torchrl_ext.host.trainers import STAGES, Op
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import EstimatingHook
 from torchrl_ext.loop.recognise import estimator_in, is_known
-from torchrl_ext.rules.objects import (
-    names_in,
-    objects_in,
-)
-from torchrl_ext.rules.parts import Parts, Schedule, groups_of, schedules_in
+from torchrl_ext.rules.objects import Kind, names_in, objects_in
+from torchrl_ext.rules.parts import Parts, groups_of
 
 
 class Setup(Parts):
-    """The parts of a trainer's loop, with its ops and what the user's own code can reach."""
+    """The parts of the trainer that ``facts`` describes, whatever its hooks plan."""
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts.loss, facts.collector, facts.buffer)
-        self.facts, self.trainer = facts, facts.trainer
+        self.facts = facts
+        self.trainer = facts.trainer
 
     @cached_property
     def optimizers(self) -> list[Optimizer]:
-        ops = _functions(self.facts.at("optimizer") + self.own_ops)
-        return objects_in([self.trainer.optimizer, self.facts.stepper, ops], Optimizer)
+        """The optimizers of the trainer, its stepper and its ops."""
+        ops = self.facts.at("optimizer") + self.own_ops
+        return objects_in([self.trainer.optimizer, self.facts.stepper, code_of(ops)], Optimizer)
 
     @cached_property
     def groups(self) -> dict[Tensor, dict[str, float]]:
-        """The parameter group of each weight that is in an optimizer."""
+        """The parameter group of each parameter that is in an optimizer."""
         return groups_of(self.optimizers)
 
     @cached_property
     def own_ops(self) -> list[Op]:
+        """The user's ops that run during training."""
         return self.facts.own_ops(*STAGES.keys() - {"setup", "shutdown"})
 
     @cached_property
     def own_stepper(self) -> OptimizationStepper | None:
+        """The optimization stepper, if the user wrote it."""
         stepper = self.facts.stepper
         return None if stepper is None or is_known(stepper) else stepper
 
-    def reach_of(self, op: object) -> list[object]:
-        """What an op refers to. Of the trainer, that is the attributes which it names."""
-        found = objects_in(op, object)
-        if id(self.trainer) in _ids(found) or op is self.own_stepper:
-            named = [getattr(self.trainer, x) for x in names_in(op) & vars(self.trainer).keys()]
-            found += objects_in(named, object)
+    def reached_by(self, op: Op, kind: type[Kind]) -> list[Kind]:
+        """Return the objects of this ``kind`` that ``op`` refers to, also through the trainer."""
+        return self._reached_from(code_of([op]), kind)
+
+    def _reached_from(self, code: object, kind: type[Kind]) -> list[Kind]:
+        """Code that holds the trainer reaches only those attributes of it that it names."""
+        found = objects_in(code, kind)
+        if self.trainer in objects_in(code, Trainer):
+            named = names_in(code) & vars(self.trainer).keys()
+            found += objects_in([getattr(self.trainer, name) for name in named], kind)
         return found
 
-    def own_code_on(self, wanted: Iterable[object]) -> list[object]:
-        """The user's ops, stepper and subclass of the trainer that could change any of these."""
-        ids = _ids(wanted)
-        codes = [partial(op.function, **op.kwargs) for op in self.own_ops] + [self.own_stepper]
-        found = [x for x in codes if x is not None and ids & _ids(self.reach_of(x))]
-        return found + [self.trainer] * (not is_known(self.trainer))
-
     @cached_property
-    def updates_itself(self) -> bool:
-        """Whether the user's code, and not TorchRL's, steps the optimizers."""
-        ops = self.facts.own_ops("optimizer", "process_loss", "post_loss")
-        return self.own_stepper is not None or "backward" in names_in(_functions(ops))
+    def _reached_by_user(self) -> list[object]:
+        # A stepper is handed the trainer on every call.
+        reached = self._reached_from([self.own_stepper, self.trainer], object)
+        for op in self.own_ops:
+            reached += self.reached_by(op, object)
+        return reached
 
-    @cached_property
-    def schedules(self) -> list[Schedule]:
-        """Those in the collector's policy, or else those that the trainer was given."""
-        return schedules_in([self.policy] if self.policy else self.given_explorers)
-
-    @property
-    def acting_parts(self) -> list[object]:
-        """All that the collector's policy refers to, also through a function of the user's."""
-        return objects_in(self.policy, object)
-
-    @property
-    def given_explorers(self) -> list[object]:
-        return [getattr(self.trainer, x, None) for x in ("greedy_module", "exploration_module")]
+    def user_can_reach(self, objects: Iterable[object]) -> bool:
+        """Return whether the user's ops, stepper or trainer class could change any of these."""
+        return not is_known(self.trainer) or bool(ids_of(objects) & ids_of(self._reached_by_user))
 
     @property
     def given_estimators(self) -> list[object]:
-        """Those that the user passed to value hooks."""
-        given = [hook._estimator for hook in self.facts.hooks_of(EstimatingHook)]  # noqa: SLF001
-        return list(filter(None, given))
+        """The estimators that the user passed to value hooks."""
+        # ruff: disable[SLF001]
+        return [hook._estimator for hook in self.facts.hooks_of(EstimatingHook) if hook._estimator]
+        # ruff: enable[SLF001]
 
     @cached_property
     def estimator(self) -> object:
-        """What computes the loss's advantages, if that is not the loss."""
-        stock = [op.function for op in reversed(self.facts.estimator_ops)]
-        for each in self.given_estimators + stock:
-            inner = estimator_in(each)
-            if inner is None or path_of(inner.tensor_keys.advantage) == self.key("advantage"):
-                return inner or each
+        """The estimator or function that writes the loss's advantage. None if the loss does."""
+        # Of several ops, the last overwrites the others.
+        in_ops = [op.function for op in reversed(self.facts.estimator_ops)]
+        for candidate in self.given_estimators + in_ops:
+            estimator = estimator_in(candidate)
+            if estimator is None:  # a plain function, which is taken to use the loss's keys
+                return candidate
+            if path_of(estimator.tensor_keys.advantage) == self.key("advantage"):
+                return estimator
         return None
 
 
-def _functions(ops: list[Op]) -> list[object]:
-    return [op.function for op in ops]
+def code_of(ops: Iterable[Op]) -> list[object]:
+    """Return the functions and arguments of ``ops``, as a root for ``objects_in``."""
+    # A decorator such as torch.no_grad() puts a library's function around the user's.
+    return [(op.function, inspect.unwrap(op.function), op.kwargs) for op in ops]
 
 
-def _ids(objects: Iterable[object]) -> set[int]:
+def ids_of(objects: Iterable[object]) -> set[int]:
+    """Return the ids of ``objects``, to compare by identity what may not be hashable."""
     return {id(value) for value in objects}
