@@ -18,7 +18,14 @@ from torchrl.trainers.algorithms import DQNTrainer
 from torchrl_ext import FastUpdateHook, TargetSyncHook, ThrottledOptimizerHook
 
 # With the flags' defaults, these are RL Zoo's settings for CartPole-v1.
-SETTINGS = {"lr": 2.3e-3, "batch": 64, "buffer": 100_000, "epsilon": 0.04, "annealing": 8_000}
+SETTINGS = {
+    "lr": 2.3e-3,
+    "gamma": 0.99,
+    "batch": 64,
+    "buffer": 100_000,
+    "epsilon": 0.04,  # where it ends, after "annealing" transitions
+    "annealing": 8_000,
+}
 ACROBOT = {"lr": 6.3e-4, "batch": 128, "buffer": 50_000, "epsilon": 0.1, "annealing": 12_000}
 VALIDATION_INTERVAL = 2_500  # one group of updates can take DQN from the top score to the lowest
 
@@ -53,9 +60,12 @@ def parse_args() -> Args:
     interval = 10 if zoo else math.ceil(128 * args.train_freq / args.gradient_steps)
     default = interval if args.target_sync_unit == "transitions" else 128
     args.target_sync_every = args.target_sync_every or default
-    args.task = start(args, "{env}_dqn", partial(make_env, args))
-    args.settings = ACROBOT if args.env == "Acrobot-v1" else SETTINGS
+    args.task = start(args, "{env}_dqn", partial(make_env, args), task_settings=task_settings)
     return args
+
+
+def task_settings(env_id: str) -> dict[str, float]:
+    return SETTINGS | ACROBOT if env_id == "Acrobot-v1" else SETTINGS
 
 
 def make_env(args: Args) -> gym.Env:
@@ -76,7 +86,7 @@ def main() -> None:
         spec, 1.0, settings["epsilon"], settings["annealing"], device=args.device
     )
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
-    loss.make_value_estimator(gamma=0.99)
+    loss.make_value_estimator(gamma=args.gamma)
 
     # Updates run between rollouts, so a rollout is no longer than the interval between them.
     rollout = max(1, args.train_freq // args.num_envs) * args.num_envs
@@ -89,7 +99,7 @@ def main() -> None:
         frame_skip=1,
         optim_steps_per_batch=1,  # the throttle overrides it
         loss_module=loss,
-        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["lr"]),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=args.lr),
         clip_norm=10.0,
         replay_buffer=TensorDictReplayBuffer(storage=storage, batch_size=settings["batch"]),
         target_net_updater=HardUpdate(loss),

@@ -71,7 +71,7 @@ class Network(nn.Sequential):
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=10_000_000)
+    parser = RunParser(__doc__, total_frames=10_000_000, lr=1e-4, gamma=0.99)
     add = parser.add
     rows, warm_up = whole("transitions", least=STACK), whole("transitions", least=0)
     add("--env", "An Atari game", default="ALE/Pong-v5")
@@ -87,7 +87,7 @@ def main() -> None:
     actor = QValueActor(Network(spec.space.n), in_keys=["stack"], spec=spec).to(args.device)
     greedy = EGreedyModule(spec, 1.0, 0.01, max(1, args.total_frames // 10), device=args.device)
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
-    loss.make_value_estimator(gamma=0.99)
+    loss.make_value_estimator(gamma=args.gamma)
     trainer = DQNTrainer(
         collector=Collector(
             env,
@@ -102,7 +102,7 @@ def main() -> None:
         frame_skip=1,
         optim_steps_per_batch=1,  # the throttle overrides it
         loss_module=loss,
-        optimizer=torch.optim.Adam(loss.parameters(), lr=1e-4),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=args.lr),
         clip_norm=10.0,
         replay_buffer=make_buffer(args.buffer_size),
         target_net_updater=HardUpdate(loss),

@@ -7,7 +7,8 @@ import gymnasium as gym
 import torch
 from common.environments import Statistics, batched, make_collector, make_flat_gym
 from common.evaluation import Best
-from common.flags import Args, RunParser, positive
+from common.flags import Args, RunParser, fail, positive
+from common.folders import predates
 from common.networks import orthogonal_mlp
 from common.training import log_settings, run, start
 from gymnasium import spaces, wrappers
@@ -22,12 +23,11 @@ from torchrl.trainers.algorithms import PPOTrainer
 
 import torchrl_ext as ext
 
-HOOKS = {
-    "rollout": ext.RolloutValueHook,
-    "epoch": ext.EpochValueHook,
-    "in-loss": ext.InLossValueHook,
-}
-NUM_ENVS, FRAMES_PER_BATCH, MINIBATCH_SIZE, EPOCHS = 8, 1024, 256, 10
+STAGES = ["rollout", "epoch", "in-loss"]
+NUM_ENVS = 8
+FRAMES_PER_BATCH = 1024
+MINIBATCH_SIZE = 256
+EPOCHS = 10
 SETTINGS = {"lr": 1e-3, "gamma": 0.98, "lmbda": 0.9, "reward_scale": 1, "normalize": False}
 TASK_SETTINGS = {
     # Scaled rewards keep the critic's targets small. Unscaled, Acrobot is learnt far less surely.
@@ -41,12 +41,39 @@ def parse_args() -> Args:
     parser = RunParser(__doc__, total_frames=100_000)
     add = parser.add
     add("--env", "A Gymnasium task with discrete or continuous actions", default="CartPole-v1")
-    add("--advantages", "When advantages are computed", choices=list(HOOKS), default="epoch")
+    add("--advantages", "When advantages are computed", choices=STAGES, default="epoch")
+    add(
+        "--minibatches",
+        "What a minibatch holds (default: shuffled). In-loss needs trajectories, and takes them",
+        choices=["shuffled", "trajectories"],
+    )
+    add(
+        "--normalize",
+        "What advantages are normalised over. Only --advantages rollout takes rollout",
+        choices=["minibatch", "rollout"],
+        default="minibatch",
+    )
     add("--target-kl", "End a rollout's updates early, past this KL", type=positive)
     args = parser.parse_args()
-    args.task = start(args, "{env}_{advantages}", partial(make_task, args))
-    args.settings, args.statistics = SETTINGS | TASK_SETTINGS.get(args.env, {}), Statistics()
+
+    # GAE runs along time, so in the loss it needs minibatches of consecutive steps.
+    needs = {"minibatches": "trajectories"} if args.advantages == "in-loss" else {}
+    if needs and args.minibatches == "shuffled":
+        fail("--advantages in-loss needs --minibatches trajectories, since GAE runs along time")
+    args.minibatches = args.minibatches or needs.get("minibatches", "shuffled")
+    if args.normalize == "rollout" and args.advantages != "rollout":
+        fail("--normalize rollout needs --advantages rollout")
+
+    make = partial(make_task, args)
+    args.task = start(args, "{env}_{advantages}", make, task_settings=task_settings, needs=needs)
+    if predates(args.run_dir, "normalize"):  # such a run goes on as it began
+        args.normalize = "rollout"
+    args.statistics = Statistics()
     return args
+
+
+def task_settings(env_id: str) -> dict[str, object]:
+    return SETTINGS | TASK_SETTINGS.get(env_id, {})
 
 
 def make_task(args: Args) -> gym.Env:
@@ -85,23 +112,24 @@ def make_networks(env: gym.Env) -> tuple[ProbabilisticActor, TensorDictModule]:
 
 def main() -> None:
     args = parse_args()
-    settings, rollouts = args.settings, math.ceil(args.total_frames / FRAMES_PER_BATCH)
+    rollouts = math.ceil(args.total_frames / FRAMES_PER_BATCH)
     actor, critic = (network.to(args.device) for network in make_networks(args.task))
     # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
     critic_loss = {"loss_critic_type": "l2", "critic_coeff": 0.5}
     loss = ClipPPOLoss(actor, critic, entropy_bonus=False, normalize_advantage=True, **critic_loss)
     make = partial(make_env, args, training=True)
+    is_shuffled = args.minibatches == "shuffled"
     trainer = PPOTrainer(
         collector=make_collector(args, make, NUM_ENVS, actor, frames_per_batch=FRAMES_PER_BATCH),
         total_frames=rollouts * FRAMES_PER_BATCH,
         frame_skip=1,
         loss_module=loss,
-        gae=GAE(gamma=settings["gamma"], lmbda=settings["lmbda"], value_network=critic),
-        optimizer=torch.optim.Adam(loss.parameters(), lr=settings["lr"], eps=1e-5),
+        gae=GAE(gamma=args.gamma, lmbda=args.settings["lmbda"], value_network=critic),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=args.lr, eps=1e-5),
         clip_norm=1.0,
         replay_buffer=TensorDictReplayBuffer(
             storage=LazyTensorStorage(FRAMES_PER_BATCH, device=args.device),
-            sampler=SamplerWithoutReplacement(),
+            sampler=SamplerWithoutReplacement() if is_shuffled else ext.TrajectorySampler(),
             batch_size=MINIBATCH_SIZE,
         ),
         num_epochs=EPOCHS,
@@ -112,7 +140,12 @@ def main() -> None:
     LRSchedulerHook(decay).register(trainer)
     trainer.register_module("statistics", args.statistics)
 
-    HOOKS[args.advantages]().register(trainer)
+    value_hooks = {
+        "rollout": ext.RolloutValueHook(normalize_once=args.normalize == "rollout"),
+        "epoch": ext.EpochValueHook(),
+        "in-loss": ext.InLossValueHook(),
+    }
+    value_hooks[args.advantages].register(trainer)
     ext.LogProbCheckHook().register(trainer)
     if args.target_kl is not None:
         ext.TargetKLHook(args.target_kl).register(trainer)

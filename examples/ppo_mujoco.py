@@ -7,9 +7,10 @@ import gymnasium as gym
 import torch
 from common.environments import SEEDS_PER_RUN, batched, make_flat_gym
 from common.evaluation import Best
+from common.first_release import saved_module
 from common.flags import RunParser
 from common.networks import orthogonal_mlp
-from common.training import first_release_part, log_settings, run, start
+from common.training import log_settings, run, start
 from gymnasium import wrappers
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torchrl.envs import ClipTransform, EnvBase, GymWrapper, VecNormV2
@@ -19,8 +20,10 @@ from torchrl.trainers.algorithms import PPOTrainer
 
 from torchrl_ext import EpochValueHook, FastCollectHook, FastUpdateHook, LogProbCheckHook
 
-# The settings of the PPO paper.
-FRAMES_PER_BATCH, MINIBATCH_SIZE, EPOCHS, LEARNING_RATE, GAMMA = 2048, 64, 10, 3e-4, 0.99
+# With the flags' defaults, these are the settings of the PPO paper.
+FRAMES_PER_BATCH = 2048
+MINIBATCH_SIZE = 64
+EPOCHS = 10
 
 
 def make_gym(name: str) -> gym.Env:
@@ -37,14 +40,14 @@ def normalised(env: EnvBase, normalizer: VecNormV2) -> EnvBase:
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=1_000_000)
+    parser = RunParser(__doc__, total_frames=1_000_000, lr=3e-4, gamma=0.99)
     parser.add("--env", "A Gymnasium task with continuous actions", default="Hopper-v5")
     args = parser.parse_args()
     task = start(args, "{env}_ppo", lambda: make_gym(args.env))
     make = partial(make_gym, args.env)
 
     # The learner sees scaled rewards. The logs and the curve still show the task's own returns.
-    scaled = wrappers.ClipReward(wrappers.NormalizeReward(make(), GAMMA), -10, 10)
+    scaled = wrappers.ClipReward(wrappers.NormalizeReward(make(), args.gamma), -10, 10)
     normalizer = VecNormV2(["observation"], decay=1.0, reduce_batch_dims=True)
     env = normalised(GymWrapper(scaled), normalizer)
     env.set_seed(args.seed * SEEDS_PER_RUN)
@@ -69,8 +72,8 @@ def main() -> None:
         frames_per_batch=FRAMES_PER_BATCH,
         minibatch_size=MINIBATCH_SIZE,
         num_epochs=EPOCHS,
-        learning_rate=LEARNING_RATE,
-        gamma=GAMMA,
+        learning_rate=args.lr,
+        gamma=args.gamma,
         lmbda=0.95,
         clip_norm=0.5,
         loss_kwargs={"loss_critic_type": "l2", "critic_coeff": 0.25, "entropy_bonus": False},
@@ -80,7 +83,7 @@ def main() -> None:
     decay = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda done: 1 - done / rollouts)
     LRSchedulerHook(decay).register(trainer)
     # Folders of the first release hold the reward's statistics in a part of their own.
-    for name, value in first_release_part(args.run_dir, "reward_statistics", {}).items():
+    for name, value in saved_module(args.run_dir, "reward_statistics", {}).items():
         setattr(scaled.env.return_rms, name, value)
 
     EpochValueHook().register(trainer)

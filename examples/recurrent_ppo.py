@@ -9,6 +9,7 @@ import torch
 from common.environments import batched
 from common.evaluation import Best
 from common.flags import Args, RunParser, positive
+from common.folders import predates
 from common.training import log_settings, run, start
 from gymnasium import spaces, wrappers
 from tensordict.nn import (
@@ -25,11 +26,7 @@ from torchrl.trainers.algorithms import PPOTrainer
 
 import torchrl_ext as ext
 
-HOOKS = {
-    "rollout": ext.RolloutValueHook,
-    "epoch": ext.EpochValueHook,
-    "in-loss": ext.InLossValueHook,
-}
+STAGES = ["rollout", "epoch", "in-loss"]
 NUM_ENVS, FRAMES_PER_BATCH, EPOCHS, HIDDEN_SIZE = 8, 1024, 10, 64
 SLICE_LEN = 16  # gradients reach back this many steps; the stored state carries older memory
 
@@ -71,14 +68,15 @@ def with_memory(env: EnvBase, actor: TensorDictSequential) -> EnvBase:
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=100_000)
+    parser = RunParser(__doc__, total_frames=100_000, lr=2e-3, gamma=0.98)
     add = parser.add
-    add("--advantages", "When advantages are computed", choices=list(HOOKS), default="epoch")
+    add("--advantages", "When advantages are computed", choices=STAGES, default="epoch")
     add("--feed-forward", "Leave the memory out, to compare", action="store_true")
     add("--target-kl", "End a rollout's updates early, past this KL", type=positive)
     args = parser.parse_args()
     kind = "feed-forward" if args.feed_forward else "GRU"
-    start(args, f"{kind}_{args.advantages}", make_gym)
+    horizon = f"a slice of {SLICE_LEN} steps" if args.advantages == "in-loss" else "the rollout"
+    start(args, f"{kind}_{args.advantages}", make_gym, notes={"GAE's horizon": horizon})
 
     actor, critic = make_networks(args)
     env = SerialEnv(NUM_ENVS, lambda: GymWrapper(make_gym(), categorical_action_encoding=True))
@@ -95,8 +93,8 @@ def main() -> None:
         minibatch_size=256,
         sub_traj_len=SLICE_LEN,
         num_epochs=EPOCHS,
-        learning_rate=2e-3,
-        gamma=0.98,
+        learning_rate=args.lr,
+        gamma=args.gamma,
         lmbda=0.9,
         # A small weight, so that the critic's errors do not drown the actor in the shared GRU.
         loss_kwargs={"loss_critic_type": "l2", "critic_coeff": 0.01, "entropy_bonus": False},
@@ -107,7 +105,13 @@ def main() -> None:
     LRSchedulerHook(decay).register(trainer)
 
     # Each hook draws slices with a TrajectorySampler: in time order, and every step once an epoch.
-    HOOKS[args.advantages]().register(trainer)
+    value_hooks = {
+        # All three normalise in each minibatch. A run from before --lr existed goes on as it began.
+        "rollout": ext.RolloutValueHook(normalize_once=predates(args.run_dir, "lr")),
+        "epoch": ext.EpochValueHook(),
+        "in-loss": ext.InLossValueHook(),
+    }
+    value_hooks[args.advantages].register(trainer)
     ext.LogProbCheckHook().register(trainer)
     if args.target_kl is not None:
         ext.TargetKLHook(args.target_kl).register(trainer)

@@ -19,11 +19,14 @@ from torchrl.trainers.algorithms import SACTrainer
 from torchrl_ext import FastUpdateHook, ThrottledOptimizerHook
 
 # With the flags' defaults, these are RL Zoo's settings for Pendulum-v1.
-LEARNING_RATE, BATCH_SIZE, BUFFER_SIZE, TAU, CELLS = 1e-3, 256, 1_000_000, 0.005, [256, 256]
+BATCH_SIZE = 256
+BUFFER_SIZE = 1_000_000
+TAU = 0.005
+CELLS = [256, 256]
 
 
 def parse_args() -> Args:
-    parser = RunParser(__doc__, total_frames=20_000)
+    parser = RunParser(__doc__, total_frames=20_000, lr=1e-3, gamma=0.99)
     add = parser.add
     transitions, warm_up = whole("transitions"), whole("transitions", least=0)
     add("--env", "A Gymnasium task with bounded continuous actions", default="Pendulum-v1")
@@ -64,7 +67,7 @@ def main() -> None:
     make = partial(make_env, args)
     actor, critic = make_networks(args.task, args.device)
     loss = SACLoss(actor, critic, loss_function="l2")
-    loss.make_value_estimator(gamma=0.99)
+    loss.make_value_estimator(gamma=args.gamma)
 
     # Updates run between rollouts, so a rollout is no longer than the interval between them.
     rollout = max(1, args.train_freq // args.num_envs) * args.num_envs
@@ -76,7 +79,7 @@ def main() -> None:
         frame_skip=1,
         optim_steps_per_batch=1,  # the throttle overrides it
         loss_module=loss,
-        optimizer=torch.optim.Adam(loss.parameters(), lr=LEARNING_RATE),
+        optimizer=torch.optim.Adam(loss.parameters(), lr=args.lr),
         replay_buffer=TensorDictReplayBuffer(storage=storage, batch_size=BATCH_SIZE),
         target_net_updater=SoftUpdate(loss, tau=TAU),
         **log_settings(args),

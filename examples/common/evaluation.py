@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torchrl.checkpoint import Checkpoint, CheckpointRotation
 from torchrl.collectors import Evaluator
 from torchrl.envs import EnvBase
-from torchrl.trainers import Trainer
 
 from common.environments import SEEDS_PER_RUN
 from common.flags import Args
@@ -58,14 +57,6 @@ class Best:
 
     def evaluate(self) -> Tensor:
         return self.play(EVALUATION_EPISODES, EVALUATION_SEED)
-
-    def watch(self, trainer: Trainer, every: int) -> None:
-        def validate_when_due() -> None:
-            frames = trainer.collected_frames
-            if frames // every > (frames - trainer.collector.requested_frames_per_batch) // every:
-                self.validate(frames)
-
-        trainer.register_op("post_steps", validate_when_due)
 
     def report(self, returns: Tensor | None = None) -> float:
         """``returns`` are the newest network's, which need not play again if it is the best."""

@@ -55,6 +55,14 @@ def positive(text: str) -> float:
     return number
 
 
+def discount(text: str) -> float:
+    """A flag's type for a number from 0 to 1."""
+    number = read_number(text)
+    if not 0 <= number <= 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}. Type a number from 0 to 1, such as 0.99")
+    return number
+
+
 def path(text: str) -> Path:
     """A flag's type for a path. A shell leaves the ~ as it is in ``--log-dir=~/runs``."""
     return Path(os.path.expanduser(text)).absolute()
@@ -84,9 +92,15 @@ class Parser(argparse.ArgumentParser):
 
 
 class RunParser(Parser):
-    """Has the flags of every example that saves its runs."""
+    """Has the flags of every example that saves its runs.
 
-    def __init__(self, description: str, total_frames: int) -> None:
+    Args:
+        description: The first line of ``--help``.
+        total_frames: The default of ``--total-frames``.
+        **defaults: Those of ``lr`` and ``gamma``. Leave them out if they depend on the task.
+    """
+
+    def __init__(self, description: str, total_frames: int, **defaults: float) -> None:
         super().__init__(description)
         self.add(
             "--total-frames",
@@ -94,9 +108,18 @@ class RunParser(Parser):
             type=whole("transitions"),
             default=total_frames,
         )
+        for name, meaning, read in [
+            ("lr", "Adam's learning rate", positive),
+            ("gamma", "The discount factor", discount),
+        ]:
+            if name in defaults:
+                self.add(f"--{name}", meaning, type=read, default=defaults[name])
+            else:
+                self.add(f"--{name}", f"{meaning}. The default depends on --env", type=read)
         self.add("--device", "The device that the networks run on", default="cpu")
         self.add("--stock", "Use TorchRL's own collection and update", action="store_true")
         self.add("--log-dir", "Where each run gets a new folder", type=path, default="runs")
         run = {"nargs": "?", "const": True, "type": path, "metavar": "FOLDER"}
         self.add("--resume", "Go on with the newest run with these flags, or with FOLDER", **run)
         self.add("--evaluate", "Play the best policy of that run, without training", **run)
+        self.add("--dry-run", "Check the flags, print them as JSON, and stop", action="store_true")

@@ -12,7 +12,7 @@ from common.flags import Args, fail
 
 RECORD, SAVES = "flags.json", "checkpoints"
 FIRST_RELEASE = "checkpoint"  # the one save that its folders have
-NOT_RECORDED = ("log_dir", "resume", "evaluate")
+NOT_RECORDED = ("log_dir", "resume", "evaluate", "dry_run")
 MAY_CHANGE = ("total_frames", "device")  # every other flag is fixed for the life of a run
 
 
@@ -82,14 +82,19 @@ def find_run(args: Args, names: list[str]) -> Path:
     return folder
 
 
-def changed_flags(args: Args, folder: Path) -> dict[str, object]:
-    """The flags of the run in ``folder`` that differ from ``args``, with the run's values."""
+def recorded_flags(folder: Path) -> dict[str, object]:
+    """The flags that the run in ``folder`` was started with."""
     try:
-        recorded = json.loads((folder / RECORD).read_bytes())
+        return json.loads((folder / RECORD).read_bytes())
     except FileNotFoundError:
         return {}  # folders of the first release have no record
     except (OSError, ValueError) as error:
         fail(f"{folder / RECORD} cannot be read: {error}. Repair it, or delete it")
+
+
+def changed_flags(args: Args, folder: Path) -> dict[str, object]:
+    """The flags of the run in ``folder`` that differ from ``args``, with the run's values."""
+    recorded = recorded_flags(folder)
     return {flag: value for flag, value in recorded.items() if vars(args).get(flag) != value}
 
 
@@ -98,6 +103,15 @@ def as_typed(name: str, value: object) -> str:
     if value is None or value is False:
         return f"without {flag}"
     return f"with {flag}" if value is True else f"with {flag} {value}"
+
+
+def predates(run_dir: Path, flag: str) -> bool:
+    """Whether the run was started by a release that did not record ``flag``."""
+    return flag not in recorded_flags(run_dir)
+
+
+def has_saves(run_dir: Path) -> bool:
+    return any((run_dir / SAVES).glob("checkpoint-*"))
 
 
 def is_training(run_dir: Path) -> bool:
