@@ -36,13 +36,17 @@ def parse_args() -> tuple[Args, list[str]]:
         "of its own, as in 'ppo --stock' or 'benchmarks/sb3.py ppo'.",
     )
     add("--log-dir", type=path, default="runs/compare", help="The folder (default: runs/compare).")
-    return parser.parse_known_args()
+    args, words = parser.parse_known_args()
+    if args.ray == "":  # as from an unset shell variable. Ray would start an instance of its own
+        fail("--ray needs an address, such as auto")
+    return args, words
 
 
 def main() -> None:
     args, words = parse_args()
     flag, variants = read_variants(args.example, words, args.baseline, args.jobs)
     say_what_differs(flag, variants)
+    sys.stdout.flush()
 
     # Seed by seed, so that the variants share any change in the machine's load.
     runs = [Run(variant, seed, args.log_dir) for seed in range(args.seeds) for variant in variants]
@@ -58,10 +62,11 @@ def main() -> None:
 
     results = [run.load() for run in runs if run not in failures]
     if results:
-        first = variants[0]
-        name = f"{first.script.stem}_{flag or 'seeds'}"
-        folder = args.log_dir / f"{name}_{digest(sorted(variant.name for variant in variants))}"
-        write_report(results, [variant.label for variant in variants], first.title, flag, folder)
+        heading = flag.removeprefix("--") if flag else "script"
+        identity = digest(sorted(variant.name for variant in variants))
+        folder = args.log_dir / f"{variants[0].script.stem}_by_{heading}_{identity}"
+        labels = [variant.label for variant in variants]
+        write_report(results, labels, variants[0].title, heading, folder)
     if failures:
         print(f"\n{len(failures)} of {len(runs)} runs failed, and are left out:", file=sys.stderr)
         for run, reason in failures.items():

@@ -27,7 +27,10 @@ SETTINGS = {
     "annealing": 8_000,
 }
 ACROBOT = {"lr": 6.3e-4, "batch": 128, "buffer": 50_000, "epsilon": 0.1, "annealing": 12_000}
-VALIDATION_INTERVAL = 2_500  # one group of updates can take DQN from the top score to the lowest
+CELLS = [256, 256]
+VALIDATION_INTERVAL = 2_500  # a few gradient steps can take DQN from the top score to the lowest
+ZOO_TRAIN_FREQ = 256
+STEPS_PER_TARGET = 128  # the gradient steps that RL Zoo makes against one target network
 
 
 def parse_args() -> Args:
@@ -35,33 +38,46 @@ def parse_args() -> Args:
     add = parser.add
     transitions, warm_up = whole("transitions"), whole("transitions", least=0)
     add("--env", "A Gymnasium task with discrete actions", default="CartPole-v1")
-    add("--train-freq", "Transitions between groups of updates", type=transitions, default=256)
+    add("--train-freq", "Transitions between updates", type=transitions, default=ZOO_TRAIN_FREQ)
     add(
         "--gradient-steps",
-        "Updates in a group (default: 128). If --train-freq is not 256, the default is 1",
+        "Gradient steps each time (default: 128). With a --train-freq other than 256, 1",
         type=whole("updates"),
     )
     add("--learning-starts", "Transitions of random warm-up", type=warm_up, default=1_000)
     add(
         "--target-sync-every",
-        "Transitions between copies to the target network (default: 10). If --train-freq is not "
-        "256 or the unit is updates, the default is one copy for every 128 updates",
+        "Transitions between copies to the target network (default: 10). With a --train-freq "
+        "other than 256, or the unit updates, there is one copy in 128 gradient steps",
         type=whole("transitions or updates"),
     )
     units = ["transitions", "updates"]
     add("--target-sync-unit", "The unit of --target-sync-every", choices=units, default=units[0])
     add("--num-envs", "Environments that step together", type=whole("environments"), default=1)
     args = parser.parse_args()
-
-    # RL Zoo's syncs all fall between its groups of 128 updates, so the target holds still for that
-    # many. With small groups, a sync every 10 transitions would hardly hold it at all.
-    zoo = args.train_freq == 256
-    args.gradient_steps = args.gradient_steps or (128 if zoo else 1)
-    interval = 10 if zoo else math.ceil(128 * args.train_freq / args.gradient_steps)
-    default = interval if args.target_sync_unit == "transitions" else 128
-    args.target_sync_every = args.target_sync_every or default
+    fill_in_schedule(args)
     args.task = start(args, "{env}_dqn", partial(make_env, args), task_settings=task_settings)
     return args
+
+
+def fill_in_schedule(args: Args) -> None:
+    """Set the defaults that depend on ``--train-freq``.
+
+    RL Zoo copies to the target network every 10 transitions, but makes all its 128 gradient steps
+    between two copies. At another frequency, that interval would hardly hold the target still. So
+    the default keeps the 128 steps for each target, and not the 10 transitions.
+    """
+    is_zoo = args.train_freq == ZOO_TRAIN_FREQ
+    if args.gradient_steps is None:
+        args.gradient_steps = STEPS_PER_TARGET if is_zoo else 1
+    if args.target_sync_every is not None:
+        return
+    if args.target_sync_unit == "updates":
+        args.target_sync_every = STEPS_PER_TARGET
+    elif is_zoo:
+        args.target_sync_every = 10
+    else:
+        args.target_sync_every = math.ceil(STEPS_PER_TARGET * args.train_freq / args.gradient_steps)
 
 
 def task_settings(env_id: str) -> dict[str, float]:
@@ -77,13 +93,19 @@ def make_env(args: Args) -> gym.Env:
 
 def main() -> None:
     args = parse_args()
-    settings, make = args.settings, partial(make_env, args)
-    [observations], actions = args.task.observation_space.shape, int(args.task.action_space.n)
-    network = MLP(observations, actions, num_cells=[256, 256], activation_class=torch.nn.ReLU)
+    settings = args.settings
+    make = partial(make_env, args)
+    [observations] = args.task.observation_space.shape
+    actions = int(args.task.action_space.n)
+    network = MLP(observations, actions, num_cells=CELLS, activation_class=torch.nn.ReLU)
     spec = Categorical(actions)
     actor = QValueActor(network, in_keys=["observation"], spec=spec).to(args.device)
     greedy = EGreedyModule(
-        spec, 1.0, settings["epsilon"], settings["annealing"], device=args.device
+        spec,
+        eps_init=1.0,
+        eps_end=settings["epsilon"],
+        annealing_num_steps=settings["annealing"],
+        device=args.device,
     )
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
     loss.make_value_estimator(gamma=args.gamma)

@@ -23,7 +23,9 @@ from torchrl.trainers.algorithms import DQNTrainer
 
 from torchrl_ext import FastCollectHook, FastUpdateHook, TargetSyncHook, ThrottledOptimizerHook
 
-STACK, TRAIN_FREQ, BATCH_SIZE = 4, 4, 32
+STACK = 4  # screens in an observation
+TRAIN_FREQ = 4
+BATCH_SIZE = 32
 gym.register_envs(ale_py)
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -41,7 +43,10 @@ def stacked(env: EnvBase) -> EnvBase:
 
 
 def restack(rows: TensorDictBase) -> TensorDictBase:
-    """Make each drawn row, and the three before it, one transition between two stacks."""
+    """Make each sampled row, and the three before it, one transition between two stacks.
+
+    It takes ``[batch * STACK]`` rows of single screens, and returns ``[batch]`` rows.
+    """
     rows = rows.reshape(-1, STACK)
     last = rows[:, -1]
     frames = torch.cat([rows["observation"].squeeze(2), last["next", "observation"]], 1)
@@ -49,6 +54,11 @@ def restack(rows: TensorDictBase) -> TensorDictBase:
 
 
 def make_buffer(size: int) -> ReplayBuffer:
+    """A buffer that drops the stacks as rows come in, and rebuilds them for each minibatch.
+
+    A row then takes 14 kB and not 56 kB. The stacks are the ones that the policy saw, except for
+    the three oldest rows of a full buffer, whose earlier screens have been overwritten.
+    """
     return ReplayBuffer(
         storage=LazyTensorStorage(size),
         batch_size=BATCH_SIZE,
@@ -59,7 +69,7 @@ def make_buffer(size: int) -> ReplayBuffer:
 
 
 class Network(nn.Sequential):
-    """That of the DQN paper."""
+    """The network of the DQN paper, on stacks of uint8 screens."""
 
     def __init__(self, actions: int) -> None:
         layers = {"kernel_sizes": [8, 4, 3], "strides": [4, 2, 1], "activation_class": nn.ReLU}
@@ -79,13 +89,17 @@ def main() -> None:
     add("--learning-starts", "Transitions of random warm-up", type=warm_up, default=100_000)
     args = parser.parse_args()
     task = start(args, "{env}_dqn", lambda: make_gym(args.env))
-    make, spec = partial(make_gym, args.env), Categorical(int(task.action_space.n))
+    make = partial(make_gym, args.env)
+    spec = Categorical(int(task.action_space.n))
 
     # The learner sees clipped rewards. The logs and the curve still show the game's score.
     env = stacked(GymWrapper(wrappers.ClipReward(make(), -1, 1), categorical_action_encoding=True))
     env.set_seed(args.seed * SEEDS_PER_RUN)
     actor = QValueActor(Network(spec.space.n), in_keys=["stack"], spec=spec).to(args.device)
-    greedy = EGreedyModule(spec, 1.0, 0.01, max(1, args.total_frames // 10), device=args.device)
+    annealing = max(1, args.total_frames // 10)
+    greedy = EGreedyModule(
+        spec, eps_init=1.0, eps_end=0.01, annealing_num_steps=annealing, device=args.device
+    )
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
     loss.make_value_estimator(gamma=args.gamma)
     trainer = DQNTrainer(

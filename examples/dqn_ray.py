@@ -1,11 +1,11 @@
 """Train DQN on CartPole with Ray actors that collect in the background, at a fixed update rate."""
 
 import os
-import warnings
 from functools import partial
 
 import ray
 import torch
+from common.console import hide_routine_warnings
 from common.flags import Parser, whole
 from tensordict.nn import TensorDictSequential
 from torch import nn
@@ -18,7 +18,9 @@ from torchrl.trainers.algorithms import DQNTrainer
 
 from torchrl_ext import TargetSyncHook, ThrottledOptimizerHook, explain
 
-ROLLOUT, WARM_UP, BUFFER_SIZE = 64, 1_024, 100_000
+ROLLOUT = 64
+WARM_UP = 1_024
+BUFFER_SIZE = 100_000
 ACTOR = {"num_cpus": 0.5, "num_gpus": 0}
 # With these, the Ray that this example is tested on keeps a local instance to loopback.
 LOCAL = {
@@ -40,12 +42,13 @@ def main() -> None:
     add("--train-freq", "Transitions between updates", type=transitions, default=4)
     add("--total-frames", "Transitions, rounded up to rollouts", type=transitions, default=30_000)
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", "DQNTrainer is an exp|async distributed data collection")
+    hide_routine_warnings()
 
     options = {"resources_per_rank": ACTOR}
     if args.address is None:
         os.environ.update(LOCAL)
-        options["store_host"], cpus = "127.0.0.1", max(4, args.workers + 2)
+        options["store_host"] = "127.0.0.1"
+        cpus = max(4, args.workers + 2)
         ray.init(
             address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=cpus
         )
@@ -53,9 +56,10 @@ def main() -> None:
         ray.init(address=args.address)
 
     torch.manual_seed(args.seed)  # timing still makes each run differ
-    network, spec = MLP(4, 2, num_cells=[128, 128], activation_class=nn.ReLU), Categorical(2)
+    network = MLP(4, 2, num_cells=[128, 128], activation_class=nn.ReLU)
+    spec = Categorical(2)
     actor = QValueActor(network, in_keys=["observation"], spec=spec)
-    greedy = EGreedyModule(spec, 1.0, 0.04, 8_000)
+    greedy = EGreedyModule(spec, eps_init=1.0, eps_end=0.04, annealing_num_steps=8_000)
     loss = DQNLoss(actor, loss_function="smooth_l1", action_space=spec)
     buffer = RayReplayBuffer(
         replay_buffer_cls=TensorDictReplayBuffer,
@@ -95,14 +99,13 @@ def main() -> None:
     print(explain(trainer))
     try:
         trainer.train()
-        after = buffer[:]["next"][-5_000:]
+        recent = buffer[:]["next"][-5_000:]
     finally:
         ray.shutdown()
 
     print(f"\n{throttle.transitions:,} transitions, {throttle.updates:,} updates")
-    print(
-        f"Return of the last training episodes: {after['episode_reward'][after['done']].mean():.1f}"
-    )
+    returns = recent["episode_reward"][recent["done"]]
+    print(f"Return of the last training episodes: {returns.mean():.1f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Train PPO on a team of agents that must meet, with a reward for each and one shared done flag."""
 
 import sys
-import warnings
 
 import torch
+from common.console import hide_routine_warnings, print_progress
 from common.flags import Parser, positive
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
@@ -26,8 +26,13 @@ from torchrl_ext import (
 )
 
 HOOKS = {"rollout": RolloutValueHook, "epoch": EpochValueHook, "in-loss": InLossValueHook}
-NUM_ENVS, AGENTS, EPISODE_STEPS, ROLLOUTS = 32, 3, 25, 15
-OBSERVATION, ACTION, REWARD = (("agents", name) for name in ("observation", "action", "reward"))
+NUM_ENVS = 32
+AGENTS = 3
+EPISODE_STEPS = 25
+ROLLOUTS = 15
+OBSERVATION = ("agents", "observation")
+ACTION = ("agents", "action")
+REWARD = ("agents", "reward")
 
 
 class Rendezvous(EnvBase):
@@ -41,7 +46,8 @@ class Rendezvous(EnvBase):
             return Composite(agents=group, shape=self.batch_size)
 
         self.observation_spec = per_agent("observation", 2)
-        self.action_spec, self.reward_spec = per_agent("action", 2), per_agent("reward", 1)
+        self.action_spec = per_agent("action", 2)
+        self.reward_spec = per_agent("reward", 1)
 
     def _set_seed(self, seed: int) -> None:
         """The environment draws from torch's global generator."""
@@ -78,7 +84,7 @@ def main() -> None:
     add("--target-kl", "End a rollout's updates early, past this KL", type=positive)
     add("--stock", "Use TorchRL's own collection and update", action="store_true")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", "PPOTrainer is an experimental|The '.*' hook stage")
+    hide_routine_warnings()
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
     torch.manual_seed(args.seed)
 
@@ -111,13 +117,15 @@ def main() -> None:
     )
     HOOKS[args.advantages]().register(trainer)
     LogProbCheckHook().register(trainer)
-    EpisodeStatsHook().register(trainer)
+    stats = EpisodeStatsHook()
+    stats.register(trainer)
     if args.target_kl is not None:
         TargetKLHook(args.target_kl).register(trainer)
     if not args.stock:
         FastCollectHook().register(trainer)
         FastUpdateHook().register(trainer)
-    print(explain(trainer))
+    print(explain(trainer), flush=True)
+    print_progress(trainer, stats)
     trainer.train()
 
     print(f"\nEvaluation return: {evaluate(actor):.1f} (untrained: {untrained:.1f})")

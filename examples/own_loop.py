@@ -1,6 +1,7 @@
 """Train PPO or DQN on CartPole in a loop of your own, with no trainer."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
 from common.flags import Parser
@@ -29,6 +30,7 @@ from torchrl_ext import (
 
 
 def ppo(env: EnvBase, frames: int) -> Iterator[TensorDictBase]:
+    """Train for ``frames`` transitions, and yield each rollout after its updates."""
     logits = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
     actor = ProbabilisticActor(
         logits, ["logits"], distribution_class=OneHotCategorical, return_log_prob=True
@@ -52,6 +54,7 @@ def ppo(env: EnvBase, frames: int) -> Iterator[TensorDictBase]:
 
 
 def dqn(env: EnvBase, frames: int) -> Iterator[TensorDictBase]:
+    """The same for DQN, with one gradient step for every four transitions."""
     network = MLP(4, 2, num_cells=[64, 64], activation_class=torch.nn.ReLU)
     actor = QValueActor(network, spec=env.action_spec)
     noise = EGreedyModule(env.action_spec, eps_end=0.05, annealing_num_steps=frames // 2)
@@ -59,15 +62,16 @@ def dqn(env: EnvBase, frames: int) -> Iterator[TensorDictBase]:
     update = FastUpdate(loss, torch.optim.Adam(loss.parameters(), 1e-3))
     target = SoftUpdate(loss, tau=0.05)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(frames + 64), batch_size=128)
-    schedule, made = UpdateSchedule(train_freq=4, learning_starts=512), 0
+    schedule = UpdateSchedule(train_freq=4, learning_starts=512)
+    updates = 0
     policy = TensorDictSequential(actor, noise)
     for rollout in VectorCollector(env, policy, frames_per_batch=64, total_frames=frames):
         buffer.extend(rollout)
         noise.step(rollout.numel())
-        while made < schedule.updates_due(buffer.write_count):  # a total, so nothing drifts
+        while updates < schedule.updates_due(buffer.write_count):  # a total, so nothing drifts
             update(buffer.sample())
             target.step()
-            made += 1
+            updates += 1
         yield rollout
 
 
@@ -77,11 +81,13 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)  # networks this small lose more to threads than they gain
     torch.manual_seed(args.seed)
-    env, returns = GymEnv("CartPole-v1").append_transform(RewardSum()), []
+    env = GymEnv("CartPole-v1").append_transform(RewardSum())
     env.set_seed(args.seed)
-    for rollout in {"ppo": ppo, "dqn": dqn}[args.algorithm](env, 8192):
+    train = ppo if args.algorithm == "ppo" else dqn
+    returns = []
+    for rollout in train(env, frames=8192):
         returns += rollout["next", "episode_reward"][rollout["next", "done"]].tolist()
-    first, last = (sum(ten) / 10 for ten in (returns[:10], returns[-10:]))
+    first, last = fmean(returns[:10]), fmean(returns[-10:])
     print(f"Mean return of the first ten episodes: {first:.1f}, and of the last ten: {last:.1f}")
 
 

@@ -28,6 +28,7 @@ NUM_ENVS = 8
 FRAMES_PER_BATCH = 1024
 MINIBATCH_SIZE = 256
 EPOCHS = 10
+VALIDATION_INTERVAL = 10_000
 SETTINGS = {"lr": 1e-3, "gamma": 0.98, "lmbda": 0.9, "reward_scale": 1, "normalize": False}
 TASK_SETTINGS = {
     # Scaled rewards keep the critic's targets small. Unscaled, Acrobot is learnt far less surely.
@@ -77,6 +78,7 @@ def task_settings(env_id: str) -> dict[str, object]:
 
 
 def make_task(args: Args) -> gym.Env:
+    """The task of ``--env``, or a ``ValueError`` if PPO cannot act in it."""
     env = make_flat_gym(args.env)
     if isinstance(env.action_space, spaces.Box) and len(env.action_space.shape) == 1:
         # Clip in the environment: the rollout must keep the action whose probability it stores.
@@ -87,11 +89,14 @@ def make_task(args: Args) -> gym.Env:
 
 
 def make_env(args: Args, training: bool = False) -> gym.Env:
+    """The task as the policy sees it. Only training updates the statistics and scales rewards."""
     env = make_task(args)
     if args.settings["normalize"]:  # in the environment, so that rollouts hold what the policy saw
         env = wrappers.NormalizeObservation(env)
-        env.obs_rms, env.update_running_mean = args.statistics, training
-    if training and (scale := args.settings["reward_scale"]) != 1:
+        env.obs_rms = args.statistics  # all the environments share them
+        env.update_running_mean = training
+    scale = args.settings["reward_scale"]
+    if training and scale != 1:
         env = wrappers.TransformReward(env, lambda reward: scale * reward)
     return env
 
@@ -107,16 +112,23 @@ def make_networks(env: gym.Env) -> tuple[ProbabilisticActor, TensorDictModule]:
         keys, distribution = ["logits"], torch.distributions.Categorical
     module = TensorDictModule(network, ["observation"], keys)
     actor = ProbabilisticActor(module, keys, distribution_class=distribution, return_log_prob=True)
-    return actor, TensorDictModule(mlp(1, last_gain=1), ["observation"], ["state_value"])
+    critic = TensorDictModule(mlp(1, last_gain=1), ["observation"], ["state_value"])
+    return actor, critic
 
 
 def main() -> None:
     args = parse_args()
     rollouts = math.ceil(args.total_frames / FRAMES_PER_BATCH)
     actor, critic = (network.to(args.device) for network in make_networks(args.task))
-    # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
-    critic_loss = {"loss_critic_type": "l2", "critic_coeff": 0.5}
-    loss = ClipPPOLoss(actor, critic, entropy_bonus=False, normalize_advantage=True, **critic_loss)
+    loss = ClipPPOLoss(
+        actor,
+        critic,
+        entropy_bonus=False,
+        normalize_advantage=True,
+        # A squared error fits the mean return. The default, smooth L1, plays down rare failures.
+        loss_critic_type="l2",
+        critic_coeff=0.5,
+    )
     make = partial(make_env, args, training=True)
     is_shuffled = args.minibatches == "shuffled"
     trainer = PPOTrainer(
@@ -133,7 +145,7 @@ def main() -> None:
             batch_size=MINIBATCH_SIZE,
         ),
         num_epochs=EPOCHS,
-        optim_steps_per_batch=None,
+        optim_steps_per_batch=None,  # an epoch is one pass over the rollout
         **log_settings(args),
     )
     decay = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda done: 1 - done / rollouts)
@@ -154,7 +166,7 @@ def main() -> None:
 
     make_envs = partial(batched, partial(make_env, args))
     best = Best(args, make_envs, policy=actor, statistics=args.statistics)
-    run(trainer, args, best, validate_every=10_000)
+    run(trainer, args, best, VALIDATION_INTERVAL)
 
 
 if __name__ == "__main__":

@@ -52,10 +52,8 @@ def main() -> None:
     env = normalised(GymWrapper(scaled), normalizer)
     env.set_seed(args.seed * SEEDS_PER_RUN)
 
-    mlp, [actions] = (
-        partial(orthogonal_mlp, *task.observation_space.shape),
-        task.action_space.shape,
-    )
+    mlp = partial(orthogonal_mlp, *task.observation_space.shape)
+    [actions] = task.action_space.shape
     network = torch.nn.Sequential(mlp(actions), AddStateIndependentNormalScale(actions))
     actor = ProbabilisticActor(
         TensorDictModule(network, ["observation"], ["loc", "scale"]),

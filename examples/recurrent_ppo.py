@@ -27,14 +27,19 @@ from torchrl.trainers.algorithms import PPOTrainer
 import torchrl_ext as ext
 
 STAGES = ["rollout", "epoch", "in-loss"]
-NUM_ENVS, FRAMES_PER_BATCH, EPOCHS, HIDDEN_SIZE = 8, 1024, 10, 64
+NUM_ENVS = 8
+FRAMES_PER_BATCH = 1024
+EPOCHS = 10
+HIDDEN_SIZE = 64
 SLICE_LEN = 16  # gradients reach back this many steps; the stored state carries older memory
 
 
 def make_gym() -> gym.Env:
     """Show only the cart's place and the pole's angle, scaled to about unit size."""
-    scale, space = np.float32([1, 20]), spaces.Box(-np.inf, np.inf, (2,))
-    return wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2] * scale, space)
+    scale = np.float32([1, 20])
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    env = gym.make("CartPole-v1")
+    return wrappers.TransformObservation(env, lambda state: state[::2] * scale, space)
 
 
 def make_networks(args: Args) -> tuple[TensorDictSequential, TensorDictSequential]:
@@ -104,7 +109,7 @@ def main() -> None:
     decay = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda done: 1 - done / rollouts)
     LRSchedulerHook(decay).register(trainer)
 
-    # Each hook draws slices with a TrajectorySampler: in time order, and every step once an epoch.
+    # Each hook samples slices with a TrajectorySampler: in time order, each step once an epoch.
     value_hooks = {
         # All three normalise in each minibatch. A run from before --lr existed goes on as it began.
         "rollout": ext.RolloutValueHook(normalize_once=predates(args.run_dir, "lr")),

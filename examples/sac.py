@@ -23,6 +23,7 @@ BATCH_SIZE = 256
 BUFFER_SIZE = 1_000_000
 TAU = 0.005
 CELLS = [256, 256]
+VALIDATION_INTERVAL = 2_500
 
 
 def parse_args() -> Args:
@@ -30,8 +31,8 @@ def parse_args() -> Args:
     add = parser.add
     transitions, warm_up = whole("transitions"), whole("transitions", least=0)
     add("--env", "A Gymnasium task with bounded continuous actions", default="Pendulum-v1")
-    add("--train-freq", "Transitions between groups of updates", type=transitions, default=1)
-    add("--gradient-steps", "Updates in a group", type=whole("updates"), default=1)
+    add("--train-freq", "Transitions between updates", type=transitions, default=1)
+    add("--gradient-steps", "Gradient steps each time", type=whole("updates"), default=1)
     add("--learning-starts", "Transitions of random warm-up", type=warm_up, default=100)
     add("--num-envs", "Environments that step together", type=whole("environments"), default=1)
     args = parser.parse_args()
@@ -59,7 +60,8 @@ def make_networks(env: gym.Env, device: str) -> tuple[ProbabilisticActor, ValueO
         distribution_class=TanhNormal,
         distribution_kwargs={"low": spec.low, "high": spec.high},
     )
-    return actor, ValueOperator(mlp(observations + actions, 1), in_keys=["observation", "action"])
+    critic = ValueOperator(mlp(observations + actions, 1), in_keys=["observation", "action"])
+    return actor, critic
 
 
 def main() -> None:
@@ -95,7 +97,7 @@ def main() -> None:
         FastUpdateHook().register(trainer)
 
     best = Best(args, partial(batched, make), policy=actor)
-    run(trainer, args, best, validate_every=2_500)
+    run(trainer, args, best, VALIDATION_INTERVAL)
     if not args.evaluate:
         print(f"{throttle.transitions:,} transitions, {throttle.updates:,} updates")
 

@@ -1,1 +1,6 @@
-"""What the examples share. To make an example your own, copy it together with this folder."""
+"""What the examples share. To make an example your own, copy it together with this folder.
+
+``training`` is the entry point: it starts, resumes and reports a run. It uses ``flags`` for the
+command line, ``folders`` for the run's folder, ``evaluation`` for the best network, ``console``
+for progress, and ``results`` for what ``compare.py`` reads.
+"""

@@ -24,6 +24,7 @@ ROUTINE_WARNINGS = (
 
 
 def hide_routine_warnings() -> None:
+    """Hide those, and TorchRL's informational log lines, for the rest of the process."""
     for message in ROUTINE_WARNINGS:
         warnings.filterwarnings("ignore", message)
     torchrl.logger.setLevel("WARNING")
@@ -35,7 +36,7 @@ def is_due(trainer: Trainer, every: float) -> bool:
     return trainer.collected_frames // every > before // every
 
 
-def print_progress(trainer: Trainer, stats: EpisodeStatsHook) -> None:
+def print_progress(trainer: Trainer, stats: EpisodeStatsHook | None) -> None:
     """Print a line for each tenth of the run, if the trainer shows no progress bar."""
     began = time.monotonic()
 
@@ -44,7 +45,7 @@ def print_progress(trainer: Trainer, stats: EpisodeStatsHook) -> None:
             return
         line = f"{trainer.collected_frames:,} of {trainer.total_frames:,} transitions"
         line += f", {time.monotonic() - began:.0f} s"
-        if stats.returns:
+        if stats is not None and stats.returns:
             line += f", mean return {fmean(stats.returns[-RECENT_EPISODES:]):.1f}"
         print(line, file=sys.stderr)
 

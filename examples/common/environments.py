@@ -14,7 +14,9 @@ from torchrl.envs import EnvBase, GymWrapper
 from common.flags import Args
 from torchrl_ext import VectorCollector
 
-SEEDS_PER_RUN = 10_000  # each environment, in training and in evaluation, has one of its own
+# Each environment, in training and in evaluation, takes a seed from its run's own block.
+SEEDS_PER_RUN = 10_000
+DEFAULT_TIME_LIMIT = 1_000  # without one, a greedy policy can be stuck in an episode for ever
 MakeGym = Callable[[], gym.Env]
 
 
@@ -27,12 +29,17 @@ def full_id(name: str) -> str:
 def make_flat_gym(name: str) -> gym.Env:
     """The task with flat observations, and with a time limit if it has none of its own."""
     env = gym.make(name)
-    env = env if env.spec.max_episode_steps else wrappers.TimeLimit(env, 1000)
+    if not env.spec.max_episode_steps:
+        env = wrappers.TimeLimit(env, DEFAULT_TIME_LIMIT)
     return wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32)
 
 
 def batched(make_env: MakeGym, count: int, mode: str = "NextStep") -> EnvBase:
-    """In the default mode it steps on after an episode, while an evaluation waits for the rest."""
+    """Return ``count`` environments as one of TorchRL's, with Gymnasium's autoreset ``mode``.
+
+    The default suits evaluation: an environment whose episode is over steps on while the others
+    finish. The mode is set after wrapping, so that TorchRL adds no reset handling of its own.
+    """
     vector = SyncVectorEnv([make_env] * count, autoreset_mode="Disabled")
     env = GymWrapper(vector, categorical_action_encoding=True)
     vector.autoreset_mode = AutoresetMode(mode)
@@ -42,17 +49,19 @@ def batched(make_env: MakeGym, count: int, mode: str = "NextStep") -> EnvBase:
 def make_collector(
     args: Args, make_env: MakeGym, count: int, policy: nn.Module, **settings: int
 ) -> BaseCollector:
+    """Return a seeded collector of ``count`` environments. With ``--stock``, it is TorchRL's."""
     if args.stock:
-        (env := batched(make_env, count, "Disabled")).set_seed(args.seed * SEEDS_PER_RUN)
+        env = batched(make_env, count, "Disabled")
+        env.set_seed(args.seed * SEEDS_PER_RUN)
         places = {"policy_device": args.device, "env_device": "cpu"}
         return Collector(env, policy, auto_register_policy_transforms=False, **places, **settings)
-    fast = VectorCollector(SyncVectorEnv([make_env] * count), policy, **settings)
-    fast.set_seed(args.seed * SEEDS_PER_RUN)
-    return fast
+    collector = VectorCollector(SyncVectorEnv([make_env] * count), policy, **settings)
+    collector.set_seed(args.seed * SEEDS_PER_RUN)
+    return collector
 
 
 class Statistics(RunningMeanStd):
-    """Those of Gymnasium's normalising wrappers, in a form that a checkpoint takes."""
+    """The running mean and variance of Gymnasium's wrappers, in a form that a checkpoint takes."""
 
     def state_dict(self) -> dict[str, object]:
         return {name: np.asarray(value).tolist() for name, value in vars(self).items()}

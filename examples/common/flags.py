@@ -15,8 +15,14 @@ AMBIGUOUS = re.compile(r"\d{1,3}\.000")  # 100.000 is 100 in some countries, and
 
 
 def fail(message: str) -> NoReturn:
+    """Print ``message`` on one line, and exit as argparse does for a bad flag."""
     print(f"{Path(sys.argv[0]).name}: {' '.join(message.split())}", file=sys.stderr)
     sys.exit(2)
+
+
+def as_flag(name: str) -> str:
+    """The flag that argparse keeps under ``name``: ``--train-freq`` for ``train_freq``."""
+    return f"--{name.replace('_', '-')}"
 
 
 def read_number(text: str) -> float:

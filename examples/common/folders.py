@@ -4,14 +4,16 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from common.flags import Args, fail
+from common.flags import Args, as_flag, fail
 
-RECORD, SAVES = "flags.json", "checkpoints"
-FIRST_RELEASE = "checkpoint"  # the one save that its folders have
+RECORD = "flags.json"
+SAVES = "checkpoints"
+FIRST_RELEASE = "checkpoint"  # the one save that a folder of the first release has
 NOT_RECORDED = ("log_dir", "resume", "evaluate", "dry_run")
 MAY_CHANGE = ("total_frames", "device")  # every other flag is fixed for the life of a run
 
@@ -49,37 +51,49 @@ def new_run(args: Args, name: str) -> Path:
 
 
 def find_run(args: Args, names: list[str]) -> Path:
-    """The folder that --evaluate or --resume means, in the series that start with ``names``."""
-    flag, needed = ("--evaluate", "best") if args.evaluate else ("--resume", SAVES)
+    """Return the folder that ``--evaluate`` or ``--resume`` means, or exit with what is amiss.
+
+    Args:
+        args: The flags.
+        names: The names that the first folder of this command could have.
+    """
+    flag = "--evaluate" if args.evaluate else "--resume"
+    folder = min(candidates(args, names, flag), key=partial(mismatch, args))
+    changed = changed_flags(args, folder)
+    fixed = [as_typed(name, value) for name, value in changed.items() if name not in MAY_CHANGE]
+    if fixed:
+        fail(f"{flag} needs a run's own flags, and {folder} was trained {', '.join(fixed)}")
+    needed = ["best"] if args.evaluate else [SAVES, FIRST_RELEASE]
+    if not any((folder / name).exists() for name in needed):
+        fail(f"{flag} found no {folder / needed[0]}. To use another run, type {flag} FOLDER")
+    if not (folder / RECORD).exists():
+        print(f"{folder} has no {RECORD}, so these flags are taken to be its own")
+    return folder
+
+
+def candidates(args: Args, names: list[str], flag: str) -> list[Path]:
+    """The folders of this command, newest first. If ``flag`` names a folder, only that one."""
     named = next((run for run in (args.evaluate, args.resume) if isinstance(run, Path)), None)
     parent = named.parent if named else args.log_dir
-    newest_first = [
+    folders = [
         folder
         for name in names
         for _, folder in sorted(numbered_folders(parent / name).items(), reverse=True)
         if named in (None, folder)
     ]
-    if not newest_first:
+    if not folders:
         fail(
             f"{flag} found no run of this command at {named or parent}. Its folder would be named "
             f"{names[0]}. Give it the flags of the run that you mean"
         )
+    return folders
 
-    def distance(folder: Path) -> tuple[int, bool, list[bool]]:
-        changed = changed_flags(args, folder)
-        unrecorded = not (folder / RECORD).exists()
-        return len(changed.keys() - MAY_CHANGE), unrecorded, [key in changed for key in MAY_CHANGE]
 
-    folder = min(newest_first, key=distance)
+def mismatch(args: Args, folder: Path) -> tuple[int, bool, list[bool]]:
+    """A sort key: fewest fixed flags changed, then a run with a record, then the same length."""
     changed = changed_flags(args, folder)
-    fixed = [as_typed(key, value) for key, value in changed.items() if key not in MAY_CHANGE]
-    if fixed:
-        fail(f"{flag} needs a run's own flags, and {folder} was trained {', '.join(fixed)}")
-    if not (folder / needed).exists() and (args.evaluate or not (folder / FIRST_RELEASE).exists()):
-        fail(f"{flag} found no {folder / needed}. To use another run, type {flag} FOLDER")
-    if not (folder / RECORD).exists():
-        print(f"{folder} has no {RECORD}, so these flags are taken to be its own")
-    return folder
+    has_no_record = not (folder / RECORD).exists()
+    return len(changed.keys() - MAY_CHANGE), has_no_record, [name in changed for name in MAY_CHANGE]
 
 
 def recorded_flags(folder: Path) -> dict[str, object]:
@@ -99,7 +113,7 @@ def changed_flags(args: Args, folder: Path) -> dict[str, object]:
 
 
 def as_typed(name: str, value: object) -> str:
-    flag = f"--{name.replace('_', '-')}"
+    flag = as_flag(name)
     if value is None or value is False:
         return f"without {flag}"
     return f"with {flag}" if value is True else f"with {flag} {value}"

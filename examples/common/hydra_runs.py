@@ -42,6 +42,7 @@ def in_digits(number: re.Match[str]) -> str:
 
 
 def expand_home(argument: str) -> str:
+    """Write out the ``~`` of ``key=~/runs``. Hydra needs quotes around the path in an override."""
     key, equals, value = argument.partition("=~")
     if not equals:
         return argument
@@ -73,7 +74,7 @@ def choose_checkpoints(config: DictConfig) -> Path | None:
 
 
 @contextmanager
-def outputs_of_its_own(trainer: DictConfig, save: Path | None) -> Iterator[None]:
+def separate_outputs(trainer: DictConfig, save: Path | None) -> Iterator[None]:
     """Keep the logs and checkpoints that the ``trainer`` config names from any other run's.
 
     A run that goes on from a ``save`` keeps the logs that it had.
@@ -82,9 +83,10 @@ def outputs_of_its_own(trainer: DictConfig, save: Path | None) -> Iterator[None]
     if logger in LOCAL_LOGGERS:
         log_dir = path(trainer.logger.log_dir or LOCAL_LOGGERS[logger])
         saved = save and Checkpoint.read_component(save, "logger", default=None)
-        logs = (
-            log_dir / saved["exp_name"] if saved else new_folder(log_dir / trainer.logger.exp_name)
-        )
+        if saved:
+            logs = log_dir / saved["exp_name"]
+        else:
+            logs = new_folder(log_dir / trainer.logger.exp_name)
         trainer.logger.log_dir, trainer.logger.exp_name = str(logs.parent), logs.name
         print(f"The logs are in {logs}")
     if directory := OmegaConf.select(trainer, "checkpoint_rotation.directory"):

@@ -5,9 +5,10 @@ from torchrl.modules import MLP
 
 
 def orthogonal_mlp(inputs: int, outputs: int, last_gain: float = 0.01) -> MLP:
-    """As PPO usually has it. A small last layer starts the policy undecided."""
+    """Return PPO's usual network. A small ``last_gain`` starts a policy close to uniform."""
     network = MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.Tanh)
-    for layer, gain in zip(list(network)[::2], [2**0.5, 2**0.5, last_gain], strict=True):
+    linear_layers = [layer for layer in network if isinstance(layer, nn.Linear)]
+    for layer, gain in zip(linear_layers, [2**0.5, 2**0.5, last_gain], strict=True):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return network

@@ -35,13 +35,15 @@ def describe(args: Args) -> dict[str, object]:
     That is the ``flags``, with their defaults filled in, and a digest of the ``code`` of the
     script and of what it has imported from the examples' folder.
     """
-    examples = Path(__file__).resolve().parents[1]
-    files = {getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]}
-    imported = {Path(file) for file in files if file and file.startswith(str(examples))}
+    common = Path(__file__).resolve().parent
+    sources = {Path(sys.argv[0]).resolve()}
+    for module in list(sys.modules.values()):
+        source = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if source.parent in (common, common.parent):
+            sources.add(source)
     digest = hashlib.sha256()
-    for source in sorted(imported | {Path(sys.argv[0]).resolve()}):
-        if source.is_file():
-            digest.update(source.read_bytes())
+    for source in filter(Path.is_file, sorted(sources)):
+        digest.update(source.read_bytes())
     flags = {name: value for name, value in vars(args).items() if name not in NOT_SETTINGS}
     return {"flags": flags, "code": digest.hexdigest()[:16]}
 
@@ -54,7 +56,9 @@ class Clock:
     """
 
     def __init__(self, run_dir: Path, total_transitions: int) -> None:
-        self.file, self.total = run_dir / CLOCK, total_transitions
+        self.file = run_dir / CLOCK
+        self.total = total_transitions
+        # Pairs of transitions and seconds.
         self.readings = json.loads(self.file.read_text()) if self.file.exists() else [[0, 0.0]]
         self.origin = time.process_time()
         self.has_ticked = False
@@ -79,6 +83,7 @@ class Clock:
         self.origin += time.process_time() - began
 
     def seconds_at(self, transitions: np.ndarray) -> np.ndarray:
+        """Interpolate the CPU seconds that the run had taken at each count of ``transitions``."""
         return np.interp(transitions, *zip(*self.readings, strict=True))
 
 

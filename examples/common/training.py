@@ -193,7 +193,7 @@ def time_and_validate(trainer: Trainer, run_dir: Path, best: Best, every: int) -
 def plot(
     episode_ends: list[int], returns: list[float], transitions: int, best: float, folder: Path
 ) -> Path:
-    """Draw each training episode's return, their running mean, and the ``best`` evaluation."""
+    """Draw each training episode's return, their smoothed mean, and the ``best`` evaluation."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(episode_ends, returns, ".", markersize=3, alpha=0.25, label="training episodes")

@@ -103,9 +103,9 @@ def verdicts(groups: dict[str, list[dict]]) -> str:
         lines.append(f"{second} against {first}:")
         for key, heading in MEASURES.items():
             before, after = column(groups[first], key), column(groups[second], key)
-            gap = iqm(after) - iqm(before)
-            if np.isnan([*before, *after]).any():
+            if np.isnan([*before, *after]).any():  # as when a run was too short to end an episode
                 continue
+            gap = iqm(after) - iqm(before)
             p = p_value(before, after)
             verdict = "beyond noise" if p < SIGNIFICANCE else "within noise"
             size = f"{number(abs(gap))} {'more' if gap > 0 else 'less'}" if gap else "the same"
@@ -125,8 +125,9 @@ def draw(groups: dict[str, list[dict]], title: str, heading: str, path: Path) ->
     for index, (label, runs) in enumerate(groups.items()):
         curves = [run["curve"] for run in runs]
         middle, low, high = iqm_with_interval(column(curves, "return"))
+        color = f"C{index}"
         for axes, key in [(by_transitions, "transitions"), (by_time, "cpu_seconds")]:
-            places, color = iqm(column(curves, key)), f"C{index}"
+            places = iqm(column(curves, key))
             axes.plot(
                 places, middle, color=color, linewidth=2, label=f"{label} ({len(runs)} seeds)"
             )
@@ -152,7 +153,7 @@ def write_csv(path: Path, header: list[str], rows: list[list]) -> None:
 
 
 def write_report(
-    results: list[dict], labels: list[str], title: str, flag: str | None, folder: Path
+    results: list[dict], labels: list[str], title: str, heading: str, folder: Path
 ) -> None:
     """Print the table and the verdicts, and write the files to ``folder``.
 
@@ -160,12 +161,11 @@ def write_report(
         results: For each finished run, its ``label``, ``seed``, measures and ``curve``.
         labels: The variants, in the order to show them.
         title: That of the picture.
-        flag: The name of the compared flag, if any.
+        heading: What the labels are values of.
         folder: It is made if need be.
     """
     groups = {label: [run for run in results if run["label"] == label] for label in labels}
     groups = {label: runs for label, runs in groups.items() if runs}
-    heading = flag or "script"
     run_rows, curve_rows = [], []
     for run in itertools.chain(*groups.values()):
         run_rows.append([run["label"], run["seed"], *(run[key] for key in MEASURES)])

@@ -26,7 +26,7 @@ from common.results import RESULT, write_json
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from comparison.variants import Variant
+from comparison.variants import Variant, last_line
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 _running: set[subprocess.Popen] = set()
@@ -75,7 +75,7 @@ def run_all(runs: list[Run], jobs: int | None, ray_address: str | None) -> dict[
     signal.signal(signal.SIGTERM, stop)
     done = len(runs) - len(waiting)
     with (
-        on_ray(ray_address, jobs) if ray_address else on_this_machine(jobs) as parallel,
+        on_this_machine(jobs) if ray_address is None else on_ray(ray_address, jobs) as parallel,
         tqdm(total=len(runs), initial=done, unit="run", disable=None) as bar,
     ):
         bar.write(f"{done} of {len(runs)} runs are finished, in {runs[0].log_dir}", sys.stderr)
@@ -101,10 +101,9 @@ def stop(signal_number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-@contextmanager
-def on_this_machine(jobs: int | None) -> Iterator[Parallel]:
+def on_this_machine(jobs: int | None) -> Parallel:
     """Threads will do, since each only waits for a process."""
-    yield Parallel(jobs or -1, prefer="threads", batch_size=1, return_as="generator_unordered")
+    return Parallel(jobs or -1, prefer="threads", batch_size=1, return_as="generator_unordered")
 
 
 @contextmanager
@@ -144,8 +143,8 @@ def attempt(index: int, run: Run) -> tuple[int, dict | str]:
         status = 0 if find_result(run) else run_script(run, file.fileno())
     result = find_result(run)
     if result is None:
-        last_line = output.read_text(errors="replace").strip().rpartition("\n")[2]
-        return index, f"{last_line} (exit status {status}, see {output})"
+        error = last_line(output.read_text(errors="replace"))
+        return index, f"{error} (exit status {status}, see {output})"
     if result["description"] != run.variant.settings:
         return index, f"it ran other code or flags than were checked. Delete {run.folder}"
     return index, result

@@ -5,16 +5,18 @@ in the script's own words, and tells how it read the rest: ``1e5`` and ``100,000
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from common.flags import fail
+from common.flags import as_flag, fail
 from joblib import Parallel, delayed
 
 EXAMPLES = Path(__file__).resolve().parents[1]
@@ -29,7 +31,7 @@ LIST_WITH_COMMAS = re.compile(r"\d+(,[1-9]\d*)+")  # 16,128 may be two values, a
 THOUSANDS = re.compile(r"0\d\d")  # the second half of 100 000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Variant:
     """A script with all its flags but the seed.
 
@@ -43,7 +45,12 @@ class Variant:
     label: str
     script: Path
     words: list[str]
-    description: dict
+    description: dict = field(default_factory=dict)
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """Every flag's value as the script has read it, with defaults, by names such as --lr."""
+        return {as_flag(name): value for name, value in self.description["flags"].items()}
 
     @property
     def settings(self) -> dict:
@@ -57,7 +64,7 @@ class Variant:
 
     @property
     def title(self) -> str:
-        env = self.description["flags"].get("env")
+        env = self.flags.get("--env")
         return f"{self.script.stem} on {env}" if env else self.script.stem
 
 
@@ -68,7 +75,7 @@ def digest(content: object) -> str:
 def read_variants(
     example: str, words: list[str], baseline: str | None, jobs: int | None
 ) -> tuple[str | None, list[Variant]]:
-    """Return the name of the compared flag, if any, and the variants. Exit if one cannot run.
+    """Return the compared flag, if any, and the variants. Exit if one cannot run.
 
     Args:
         example: The name of an example, or the path of a script.
@@ -77,40 +84,31 @@ def read_variants(
         jobs: The most dry runs at a time.
     """
     script = find_script(example)
-    flags = group_by_flag(words)
-    compared = find_compared_flag(flags)
-    values = flags.pop(compared, [])
-    shared = [word for flag, typed in flags.items() for word in (flag, *typed)]
-    commands = [(script, [*shared, compared, value]) for value in values] or [(script, shared)]
-    own_count = len(commands)
-    if baseline is not None:
-        baseline_script, baseline_words = read_baseline(baseline)
-        commands.append((baseline_script, [*baseline_words, *shared]))
+    shared = group_by_flag(words)
+    compared = find_compared_flag(shared)
+    typed = list(shared)
+    values = shared.pop(compared, [])
+    commands = [as_words(shared | {compared: [value]}) for value in values] or [as_words(shared)]
+    variants = [Variant(script.stem, script, command) for command in commands]
+    baselines = [] if baseline is None else [read_baseline(baseline, shared)]
 
-    descriptions = dry_run_all(commands, jobs)
-    for flag in filter(None, [compared, *flags]):
-        if attribute(flag) not in descriptions[0]["flags"]:
+    dry_run_all(variants + baselines, jobs)
+    for flag in typed:
+        if flag not in variants[0].flags:
             fail(f"type {flag} in full. See {script.name} --help")
-    match_needs(commands[:own_count], descriptions[:own_count])
-
-    read = [description["flags"].get(attribute(compared or "")) for description in descriptions]
-    labels = [str(value) for value in read[:own_count]] if compared else [script.stem]
-    if baseline is not None:
-        labels.append(" ".join([baseline_script.stem, *baseline_words]))
-    variants = [
-        Variant(label, *command, description)
-        for label, command, description in zip(labels, commands, descriptions, strict=True)
-    ]
-    names = [variant.name for variant in variants]
-    for variant in variants:
-        if names.count(variant.name) > 1 or labels.count(variant.label) > 1:
-            fail(f"{variant.label} would be compared with itself. Give each value once")
-    return compared and compared.removeprefix("--"), variants
+    match_needs(variants)
+    if compared:
+        for variant in variants:
+            variant.label = str(variant.flags[compared])  # as the script has read it
+    variants += baselines
+    for first, second in itertools.combinations(variants, 2):
+        if first.name == second.name or first.label == second.label:
+            fail(f"{second.label} would be compared with itself. Give each value once")
+    return compared, variants
 
 
-def attribute(flag: str) -> str:
-    """The name under which argparse keeps ``flag``: ``train_freq`` for ``--train-freq``."""
-    return flag.removeprefix("--").replace("-", "_")
+def as_words(flags: dict[str, list[str]]) -> list[str]:
+    return [word for flag, values in flags.items() for word in (flag, *values)]
 
 
 def find_script(name: str) -> Path:
@@ -120,12 +118,16 @@ def find_script(name: str) -> Path:
     fail(f"{name!r} is no example and no script. Name one first, as in: ppo --lr 1e-3 3e-4")
 
 
-def read_baseline(command: str) -> tuple[Path, list[str]]:
+def read_baseline(command: str, shared: dict[str, list[str]]) -> Variant:
+    """The variant of ``command``, with those ``shared`` flags that it does not set itself."""
     try:
-        script, *words = shlex.split(command)
+        name, *words = shlex.split(command)
     except ValueError:
         fail(f"--baseline: cannot read {command!r}. Type a command, such as 'ppo --stock'")
-    return find_script(script), words
+    script = find_script(name)
+    own_flags = {word.partition("=")[0] for word in words}
+    others = {flag: values for flag, values in shared.items() if flag not in own_flags}
+    return Variant(" ".join([script.stem, *words]), script, words + as_words(others))
 
 
 def group_by_flag(words: list[str]) -> dict[str, list[str]]:
@@ -160,59 +162,56 @@ def find_compared_flag(flags: dict[str, list[str]]) -> str | None:
     return several[0] if several else None
 
 
-def dry_run_all(commands: list[tuple[Path, list[str]]], jobs: int | None) -> list[dict]:
-    """Return what each script says of its flags, or exit with the first one's error."""
+def dry_run_all(variants: list[Variant], jobs: int | None) -> None:
+    """Give each variant its description, or exit with the first error of a script."""
     print("Checking the flags", file=sys.stderr)
-    parallel = Parallel(n_jobs=jobs or -1, prefer="threads")
-    processes = parallel(
-        delayed(subprocess.run)(
-            [sys.executable, script, *words, "--dry-run"], capture_output=True, text=True
-        )
-        for script, words in commands
+    run = delayed(partial(subprocess.run, capture_output=True, text=True))
+    processes = Parallel(n_jobs=jobs or -1, prefer="threads")(
+        run([sys.executable, variant.script, *variant.words, "--dry-run"]) for variant in variants
     )
-    descriptions = []
-    for (script, _), process in zip(commands, processes, strict=True):
-        error = process.stderr.strip().rpartition("\n")[2]
+    for variant, process in zip(variants, processes, strict=True):
+        name, error = variant.script.name, last_line(process.stderr)
         if process.returncode and "--dry-run" not in error:
-            fail(error or f"{script.name} --dry-run ended with status {process.returncode}")
+            fail(error or f"{name} --dry-run ended with status {process.returncode}")
         try:
-            descriptions.append(json.loads(process.stdout.strip().rpartition("\n")[2]))
+            variant.description = json.loads(last_line(process.stdout))
         except ValueError:
-            fail(f"{script.name} cannot be compared, as it does not save its runs as ppo.py does")
-    return descriptions
+            fail(f"{name} cannot be compared, since it does not save its runs as ppo.py does")
 
 
-def match_needs(commands: list[tuple[Path, list[str]]], descriptions: list[dict]) -> None:
-    """Give every variant the flags that one of them cannot do without, in place."""
-    needs = {name: value for entry in descriptions for name, value in entry["needs"].items()}
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]
+
+
+def match_needs(variants: list[Variant]) -> None:
+    """Give every variant the flags that one of them cannot do without."""
+    needs = {}
+    for variant in variants:
+        needs |= variant.description["needs"]
     for name, value in needs.items():
-        if all(description["flags"][name] == value for description in descriptions):
-            continue
-        flag = f"--{name.replace('_', '-')}"
-        print(f"One value needs {flag} {value}, so all get it, and differ in nothing else.")
-        for (_, words), description in zip(commands, descriptions, strict=True):
-            words += [flag, value]
-            description["flags"][name] = value
+        flag = as_flag(name)
+        lacking = [variant for variant in variants if variant.flags[flag] != value]
+        if lacking:
+            print(f"One value needs {flag} {value}, so the others get it too.")
+        for variant in lacking:
+            variant.words += [flag, value]
+            variant.description["flags"][name] = value
 
 
 def say_what_differs(compared: str | None, variants: list[Variant]) -> None:
-    """Print whatever differs among the variants beside the compared flag."""
+    """Print whatever differs among the variants, apart from what their labels say."""
     facts = [
-        {
-            f"--{name.replace('_', '-')}": value
-            for name, value in variant.description["flags"].items()
-        }
-        | variant.description["notes"]
-        | {"the script": variant.script.name}
+        {"the script": variant.script.name, **variant.flags, **variant.description["notes"]}
         for variant in variants
     ]
+    labels = [variant.label for variant in variants]
     lines = []
-    for name in dict.fromkeys(name for entry in facts for name in entry):
-        values = [entry.get(name) for entry in facts]
-        if name != f"--{compared}" and values.count(values[0]) < len(values):
-            pairs = zip(values, variants, strict=True)
-            lines.append(f"  {name}: " + ", ".join(f"{a} for {b.label}" for a, b in pairs))
+    for name in dict.fromkeys(itertools.chain(*facts)):
+        values = [str(of_variant.get(name)) for of_variant in facts]
+        if len(set(values)) > 1 and (name != compared or values != labels):
+            pairs = (f"{value} for {label}" for value, label in zip(values, labels, strict=True))
+            lines.append(f"  {name}: {', '.join(pairs)}")
     if lines:
-        print("These differ too. To hold a flag fixed, give it one value.", *lines, sep="\n")
+        print("The runs also differ in these. To fix a flag, give it one value.", *lines, sep="\n")
     elif compared:
-        print(f"The runs differ in --{compared} and the seed alone.")
+        print(f"The runs differ in {compared} and the seed alone.")
