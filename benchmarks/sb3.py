@@ -115,7 +115,7 @@ class Recorder:
                 reward_scale = self.args.settings.get("reward_scale", 1)
                 self.returns.append(info["episode"]["r"] / reward_scale)
         self.clock.tick(transitions)
-        if transitions % self.example.VALIDATION_INTERVAL == 0:
+        if transitions % self.args.validate_every == 0:
             with self.clock.paused():
                 self.validate()
         return True

@@ -10,15 +10,16 @@ it keeps the finished runs and resumes the others from their checkpoints.
 import argparse
 import sys
 
-from common.flags import Args, fail, path, whole
+from common.flags import Args, as_flag, fail, path, whole
 from comparison.report import write_report
 from comparison.runs import Run, run_all
-from comparison.variants import digest, read_variants, say_what_differs
+from comparison.variants import digest, group_by_flag, read_variants, say_what_differs
 
 
-def parse_args() -> tuple[Args, list[str]]:
-    """Return this script's own flags, and the words that are left for the example."""
+def parse_args() -> tuple[Args, dict[str, list[str]]]:
+    """Return this script's own flags, and the example's with their values."""
     parser = argparse.ArgumentParser(
+        usage="compare.py EXAMPLE [--flag VALUE ...] [options]",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or the example's --seed would be read as --seeds
@@ -36,15 +37,23 @@ def parse_args() -> tuple[Args, list[str]]:
         "of its own, as in 'ppo --stock' or 'benchmarks/sb3.py ppo'.",
     )
     add("--log-dir", type=path, default="runs/compare", help="The folder (default: runs/compare).")
-    args, words = parser.parse_known_args()
+    args, _ = parser.parse_known_args()
+    if args.example != sys.argv[1]:
+        fail("name the example first, as in: ppo --lr 1e-3 3e-4")
     if args.ray == "":  # as from an unset shell variable. Ray would start an instance of its own
         fail("--ray needs an address, such as auto")
-    return args, words
+
+    # The words that argparse leaves over will not do: "--lr 1 --seeds 1 2" would leave "--lr 1 2".
+    flags = group_by_flag(sys.argv[2:])
+    for own_flag in map(as_flag, vars(args).keys() - {"example"}):
+        if len(flags.pop(own_flag, [])) > 1:
+            fail(f"{own_flag} takes one value: --seeds is a count, and --baseline is in quotes")
+    return args, flags
 
 
 def main() -> None:
-    args, words = parse_args()
-    flag, variants = read_variants(args.example, words, args.baseline, args.jobs)
+    args, flags = parse_args()
+    flag, variants = read_variants(args.example, flags, args.baseline, args.jobs)
     say_what_differs(flag, variants)
     sys.stdout.flush()
 

@@ -28,13 +28,13 @@ SETTINGS = {
 }
 ACROBOT = {"lr": 6.3e-4, "batch": 128, "buffer": 50_000, "epsilon": 0.1, "annealing": 12_000}
 CELLS = [256, 256]
-VALIDATION_INTERVAL = 2_500  # a few gradient steps can take DQN from the top score to the lowest
 ZOO_TRAIN_FREQ = 256
 STEPS_PER_TARGET = 128  # the gradient steps that RL Zoo makes against one target network
 
 
 def parse_args() -> Args:
-    parser = RunParser(__doc__, total_frames=50_000)
+    # It validates often, as a few gradient steps can take DQN from the top score to the lowest.
+    parser = RunParser(__doc__, total_frames=50_000, validate_every=2_500)
     add = parser.add
     transitions, warm_up = whole("transitions"), whole("transitions", least=0)
     add("--env", "A Gymnasium task with discrete actions", default="CartPole-v1")
@@ -140,7 +140,7 @@ def main() -> None:
         FastUpdateHook().register(trainer)
 
     best = Best(args, partial(batched, make), policy=actor)
-    run(trainer, args, best, VALIDATION_INTERVAL)
+    run(trainer, args, best)
     if not args.evaluate:
         print(f"{throttle.transitions:,} transitions, {throttle.updates:,} updates")
 

@@ -81,7 +81,9 @@ class Network(nn.Sequential):
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=10_000_000, lr=1e-4, gamma=0.99)
+    parser = RunParser(
+        __doc__, total_frames=10_000_000, validate_every=250_000, lr=1e-4, gamma=0.99
+    )
     add = parser.add
     rows, warm_up = whole("transitions", least=STACK), whole("transitions", least=0)
     add("--env", "An Atari game", default="ALE/Pong-v5")
@@ -132,7 +134,7 @@ def main() -> None:
         FastUpdateHook().register(trainer)
 
     best = Best(args, lambda count: stacked(batched(make, count)), policy=actor)
-    run(trainer, args, best, validate_every=250_000)
+    run(trainer, args, best)
 
 
 if __name__ == "__main__":

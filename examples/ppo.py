@@ -28,7 +28,6 @@ NUM_ENVS = 8
 FRAMES_PER_BATCH = 1024
 MINIBATCH_SIZE = 256
 EPOCHS = 10
-VALIDATION_INTERVAL = 10_000
 SETTINGS = {"lr": 1e-3, "gamma": 0.98, "lmbda": 0.9, "reward_scale": 1, "normalize": False}
 TASK_SETTINGS = {
     # Scaled rewards keep the critic's targets small. Unscaled, Acrobot is learnt far less surely.
@@ -39,7 +38,7 @@ TASK_SETTINGS = {
 
 
 def parse_args() -> Args:
-    parser = RunParser(__doc__, total_frames=100_000)
+    parser = RunParser(__doc__, total_frames=100_000, validate_every=10_000)
     add = parser.add
     add("--env", "A Gymnasium task with discrete or continuous actions", default="CartPole-v1")
     add("--advantages", "When advantages are computed", choices=STAGES, default="epoch")
@@ -166,7 +165,7 @@ def main() -> None:
 
     make_envs = partial(batched, partial(make_env, args))
     best = Best(args, make_envs, policy=actor, statistics=args.statistics)
-    run(trainer, args, best, VALIDATION_INTERVAL)
+    run(trainer, args, best)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def normalised(env: EnvBase, normalizer: VecNormV2) -> EnvBase:
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=1_000_000, lr=3e-4, gamma=0.99)
+    parser = RunParser(__doc__, total_frames=1_000_000, validate_every=50_000, lr=3e-4, gamma=0.99)
     parser.add("--env", "A Gymnasium task with continuous actions", default="Hopper-v5")
     args = parser.parse_args()
     task = start(args, "{env}_ppo", lambda: make_gym(args.env))
@@ -94,7 +94,7 @@ def main() -> None:
         return normalised(batched(make, count), normalizer.frozen_copy())
 
     best = Best(args, make_envs, policy=actor, normalizer=normalizer)
-    run(trainer, args, best, validate_every=50_000)
+    run(trainer, args, best)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def with_memory(env: EnvBase, actor: TensorDictSequential) -> EnvBase:
 
 
 def main() -> None:
-    parser = RunParser(__doc__, total_frames=100_000, lr=2e-3, gamma=0.98)
+    parser = RunParser(__doc__, total_frames=100_000, validate_every=20_000, lr=2e-3, gamma=0.98)
     add = parser.add
     add("--advantages", "When advantages are computed", choices=STAGES, default="epoch")
     add("--feed-forward", "Leave the memory out, to compare", action="store_true")
@@ -125,7 +125,7 @@ def main() -> None:
         ext.FastUpdateHook().register(trainer)
 
     best = Best(args, lambda count: with_memory(batched(make_gym, count), actor), policy=actor)
-    run(trainer, args, best, validate_every=20_000)
+    run(trainer, args, best)
 
 
 if __name__ == "__main__":

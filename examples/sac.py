@@ -23,11 +23,10 @@ BATCH_SIZE = 256
 BUFFER_SIZE = 1_000_000
 TAU = 0.005
 CELLS = [256, 256]
-VALIDATION_INTERVAL = 2_500
 
 
 def parse_args() -> Args:
-    parser = RunParser(__doc__, total_frames=20_000, lr=1e-3, gamma=0.99)
+    parser = RunParser(__doc__, total_frames=20_000, validate_every=2_500, lr=1e-3, gamma=0.99)
     add = parser.add
     transitions, warm_up = whole("transitions"), whole("transitions", least=0)
     add("--env", "A Gymnasium task with bounded continuous actions", default="Pendulum-v1")
@@ -97,7 +96,7 @@ def main() -> None:
         FastUpdateHook().register(trainer)
 
     best = Best(args, partial(batched, make), policy=actor)
-    run(trainer, args, best, VALIDATION_INTERVAL)
+    run(trainer, args, best)
     if not args.evaluate:
         print(f"{throttle.transitions:,} transitions, {throttle.updates:,} updates")
 

@@ -21,8 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchrl.trainers import Trainer
 from torchrl.trainers.algorithms import DQNTrainer
 
-from benchmarks import learning
-from torchrl_ext import LoopCheckHook
+from torchrl_ext import LoopCheckHook, explain
 from torchrl_ext.resume.folder import exclusive
 
 ROOT = Path(__file__).parents[1]
@@ -95,7 +94,12 @@ def test_the_stock_parts_are_one_flag_away(name, example, capsys, monkeypatch):
     monkeypatch.setattr("torchrl_ext.FastUpdateHook", None)
     example(name, "--stock", "--total-frames", "110")
     output = capsys.readouterr()
-    assert "Evaluation return" in output.out and not output.err  # quiet, as it is no terminal
+    assert "Evaluation return" in output.out
+    # Off a terminal there is no bar, but a line for each tenth of the run, and nothing else.
+    lines = output.err.splitlines()
+    assert len(lines) == (10 if name == "sac" else 1)
+    assert all(re.match(r"[\d,]+ of [\d,]+ transitions", line) for line in lines)
+    assert name == "sac" or "mean return" in lines[-1]
 
 
 def test_a_seed_repeats_its_run(ppo, capsys):
@@ -192,7 +196,14 @@ def short_dqn(example, monkeypatch):
     monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
     monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 1)
     flags = "--train-freq 4 --learning-starts 8 --target-sync-every 16 --total-frames 20"
-    settings = {"lr": 1e-3, "batch": 4, "buffer": 100, "epsilon": 0.1, "annealing": 10}
+    settings = {
+        "lr": 1e-3,
+        "gamma": 0.99,
+        "batch": 4,
+        "buffer": 100,
+        "epsilon": 0.1,
+        "annealing": 10,
+    }
     return partial(example, "dqn", *flags.split(), SETTINGS=settings)
 
 
@@ -296,10 +307,11 @@ def prepare(monkeypatch, tmp_path):
 
 
 def settings_of(args):
-    return {key: x for key, x in vars(args).items() if key not in ("run_dir", "task", "statistics")}
+    of_the_run = ("run_dir", "task", "statistics")
+    return {name: value for name, value in vars(args).items() if name not in of_the_run}
 
 
-WITH_FLAGS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"with_hydra"})
+WITH_FLAGS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"with_hydra", "compare"})
 
 
 @pytest.mark.parametrize("name", WITH_FLAGS)
@@ -316,9 +328,9 @@ def test_typing_a_documented_default_changes_nothing(name, prepare, capsys, monk
             assert settings_of(prepare(name, *typed)) == plain, typed
         else:
             without_default.add(flag)
-    switches = {"-h,", "--stock", "--feed-forward", "--resume", "--evaluate"}
+    switches = {"-h,", "--stock", "--feed-forward", "--resume", "--evaluate", "--dry-run"}
     assert "--seed" not in without_default
-    assert without_default <= switches | {"--target-kl", "--address"}
+    assert without_default <= switches | {"--target-kl", "--address", "--lr", "--gamma"}
 
 
 @pytest.mark.parametrize(
@@ -328,7 +340,7 @@ def test_typing_a_documented_default_changes_nothing(name, prepare, capsys, monk
         ("--train-freq 4", (4, 1, 512)),
         ("--train-freq 4 --gradient-steps 4", (4, 4, 128)),
         ("--target-sync-unit updates", (256, 128, 128)),
-        (learning.ZOO_ACROBOT, (4, 4, 250)),
+        ("--train-freq 4 --gradient-steps 4 --target-sync-every 250", (4, 4, 250)),
     ],
 )
 def test_dqn_has_the_schedules_that_saved_runs_and_published_figures_have(flags, schedule, prepare):
@@ -350,6 +362,7 @@ def test_dqn_has_the_schedules_that_saved_runs_and_published_figures_have(flags,
         ("dqn_ray", "--total-frames=100,000", "--total-frames=100000"),
         ("multi_agent_ppo", "--seed=1e3", "--seed=1000"),
         ("own_loop", "--seed=1,000", "--seed=1000"),
+        ("ppo", "--lr=0.001", "--gamma=.98"),  # both are CartPole's defaults
         ("ppo", "--log-dir=~/runs", "--log-dir=home/runs"),
     ],
 )
@@ -358,10 +371,44 @@ def test_a_flag_means_what_was_meant(name, typed, clean, prepare, monkeypatch, t
     assert settings_of(prepare(name, typed)) == settings_of(prepare(name, clean))
 
 
-@pytest.mark.parametrize("typed", ["4 step", "100k", "1,5", "0,100", "100.000", "inf"])
-def test_an_unclear_count_says_what_to_type(typed, prepare, refusal):
-    line = refusal(prepare, "dqn", "--train-freq", typed)
-    assert f"--train-freq: got {typed!r}. Type a whole number of transitions" in line
+def test_an_unclear_count_says_what_to_type(prepare, refusal):
+    for typed in ["4 step", "100k", "1,5", "0,100", "100.000", "inf", "1e-3"]:
+        line = refusal(prepare, "dqn", "--train-freq", typed)
+        assert f"--train-freq: got {typed!r}" in line and "whole number" in line
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "ppo_mujoco", "recurrent_ppo", "dqn_atari"])
+def test_lr_and_gamma_reach_the_trainer(name, example, monkeypatch):
+    trainers = []
+    monkeypatch.setattr("common.training.run", lambda trainer, *_, **__: trainers.append(trainer))
+    example(name, "--lr", "0.125", "--gamma", "0.625")
+    assert trainers[0].optimizer.defaults["lr"] == 0.125
+    assert (
+        "gamma=0.625" in str(explain(trainers[0]))
+        if "ppo" in name
+        else (trainers[0].loss_module.value_estimator.gamma == 0.625)
+    )
+
+
+@pytest.mark.parametrize("name", ["ppo", "recurrent_ppo"])
+def test_an_older_run_goes_on_normalising_as_it_began(name, example, monkeypatch, tmp_path):
+    plans = []
+    monkeypatch.setattr(
+        "common.training.run", lambda trainer, *_, **__: plans.append(explain(trainer))
+    )
+    example(name, "--advantages", "rollout")
+    [folder] = tmp_path.iterdir()
+    (folder / "flags.json").unlink()
+    example(name, "--advantages", "rollout", "--resume")
+    assert ["over each minibatch" in str(plan) for plan in plans] == [True, False]
+
+
+def test_a_dry_run_shows_the_defaults_and_writes_nothing(example, capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        example("dqn", "--env", "Acrobot", "--train-freq", "4", "--gamma", ".5", "--dry-run")
+    flags = json.loads(capsys.readouterr().out)["flags"]
+    expected = {"env": "Acrobot-v1", "lr": 6.3e-4, "gamma": 0.5, "target_sync_every": 512}
+    assert expected.items() <= flags.items() and not any(tmp_path.iterdir())
 
 
 @pytest.fixture
@@ -424,17 +471,22 @@ def test_a_checkpoint_of_the_first_dqn_example_resumes(example, capsys, monkeypa
 
     dqn = partial(example, "dqn", "--train-freq", "4", "--learning-starts", "8", "--total-frames")
     with monkeypatch.context() as patch:
-        patch.setattr(training, "carry_on_first_release", with_its_own_modules)
+        patch.setattr(training.first_release, "register_and_load", with_its_own_modules)
         dqn("20")
     folder = tmp_path / "CartPole-v1_dqn_0"
     (folder / "checkpoints/checkpoint-000000000020").rename(folder / "checkpoint")
-    shutil.rmtree(folder / "checkpoints"), shutil.rmtree(folder / "best")
+    shutil.rmtree(folder / "checkpoints")
+    shutil.rmtree(folder / "best")
     drawn, validated, validate = [], [], training.Best.validate
     monkeypatch.setattr(training, "plot", lambda _, returns, *rest: drawn.append(returns))
-    monkeypatch.setattr(
-        training.Best, "validate", lambda *x: validated.append(x[1]) or validate(*x)
-    )
-    dqn("160", "--resume"), dqn("200", "--resume")
+
+    def noted(best, frames):
+        validated.append(frames)
+        validate(best, frames)
+
+    monkeypatch.setattr(training.Best, "validate", noted)
+    dqn("160", "--resume")
+    dqn("200", "--resume")
     assert "200 transitions, 48 updates" in capsys.readouterr().out
     assert validated == [10, 160, 200]
     assert drawn[0][0] == 123 and drawn[1][: len(drawn[0])] == drawn[0] and len(drawn[0]) > 1
@@ -453,7 +505,7 @@ def test_ctrl_c_resume_and_evaluate_with_normalisation(name, rows, example, caps
                 counts.append(args.statistics.count)
             else:
                 state = best.checkpoint.components["normalizer"].get_extra_state()
-                counts.append(max(x for key, x in state.items() if "count" in key).item())
+                counts.append(max(state[key] for key in state if "count" in key).item())
             if not args.resume:
                 signal.raise_signal(signal.SIGINT)
 
@@ -500,52 +552,43 @@ def test_atari_stores_single_frames_and_draws_the_stacks_that_the_policy_saw(
     assert not rows["stack"][:, 0].equal(rows["stack"][:, 3])
 
 
-BAD_EVERYWHERE = [
-    ("--env", "CartPol-v1"),
-    ("--env", "CartPole-v9"),
-    ("--env", "no such thing"),
-    ("--env", "no_such_module:Env-v0"),
-    ("--total-frames", "0"),
-    ("--total-frames", "many"),
-    ("--total-frames", "1e-3"),
-    ("--resume",),
-    ("--evaluate",),
-    ("--seed", "-1"),
-    ("--device", "cuda:99"),
-    ("--device", "abacus"),
-    ("--log-dir", __file__),
-    ("--speed", "11"),
-]
-BAD_OFF_POLICY = [
-    ("--train-freq", "0"),
-    ("--train-freq", "2.5"),
-    ("--gradient-steps", "-1"),
-    ("--learning-starts", "-1"),
-    ("--num-envs", "0"),
-]
-BAD_PPO = [("--advantages", "never"), ("--target-kl", "0"), ("--target-kl", "nan")]
-BAD = {
-    "ppo": BAD_PPO,
-    "recurrent_ppo": BAD_PPO,
-    "dqn": [
-        *BAD_OFF_POLICY,
-        ("--env", "Pendulum-v1"),
-        ("--target-sync-every", "0"),
-        ("--target-sync-unit", "steps"),
+# The flags that all examples share are read in one place, so one example stands for all.
+BAD_FLAGS = {
+    "ppo": [
+        "--env CartPol-v1",
+        "--env no_such_module:Env-v0",
+        "--total-frames 0",
+        "--resume",
+        "--evaluate",
+        "--seed -1",
+        "--lr 0",
+        "--gamma 99",
+        "--device cuda:99",
+        "--device abacus",
+        "--log-dir a_file",
+        "--speed 11",
+        "--advantages never",
+        "--target-kl nan",
+        "--normalize rollout",
+        "--minibatches shuffled --advantages in-loss",
     ],
-    "sac": [*BAD_OFF_POLICY, ("--env", "CartPole-v1")],
-    "ppo_mujoco": [("--env", "CartPole-v1")],
-    "dqn_atari": [("--env", "CartPole-v1"), ("--buffer-size", "3")],
+    "recurrent_ppo": ["--advantages never", "--target-kl 0"],
+    "dqn": ["--env Pendulum-v1", "--target-sync-every 0", "--target-sync-unit steps"],
+    "sac": ["--env CartPole-v1"],
+    "ppo_mujoco": ["--env CartPole-v1"],
+    "dqn_atari": ["--env CartPole-v1", "--buffer-size 3"],
 }
+BAD_SCHEDULE = ["--train-freq 2.5", "--gradient-steps 0", "--learning-starts -1", "--num-envs 0"]
 
 
-@pytest.mark.parametrize(
-    ("name", "args"),
-    [(name, args) for name, own in BAD.items() for args in [*BAD_EVERYWHERE, *own]],
-    ids=lambda each: each if isinstance(each, str) else " ".join(Path(arg).name for arg in each),
-)
-def test_a_bad_flag_gives_one_line(name, args, example, refusal):
-    assert args[0] in refusal(example, name, *args)
+@pytest.mark.parametrize("name", BAD_FLAGS)
+def test_a_bad_flag_gives_one_line_that_names_it(name, example, refusal, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("a_file").touch()
+    for typed in BAD_FLAGS[name] + (BAD_SCHEDULE if name in ("dqn", "sac") else []):
+        words = typed.split()
+        assert words[0] in refusal(example, name, *words)
+    assert list(Path().iterdir()) == [Path("a_file")]
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")

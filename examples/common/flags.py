@@ -103,16 +103,25 @@ class RunParser(Parser):
     Args:
         description: The first line of ``--help``.
         total_frames: The default of ``--total-frames``.
+        validate_every: That of ``--validate-every``.
         **defaults: Those of ``lr`` and ``gamma``. Leave them out if they depend on the task.
     """
 
-    def __init__(self, description: str, total_frames: int, **defaults: float) -> None:
+    def __init__(
+        self, description: str, total_frames: int, validate_every: int, **defaults: float
+    ) -> None:
         super().__init__(description)
         self.add(
             "--total-frames",
             "Transitions to collect, rounded up to whole rollouts",
             type=whole("transitions"),
             default=total_frames,
+        )
+        self.add(
+            "--validate-every",
+            "Transitions between the validations that pick the best network",
+            type=whole("transitions"),
+            default=validate_every,
         )
         for name, meaning, read in [
             ("lr", "Adam's learning rate", positive),

@@ -133,14 +133,13 @@ def log_settings(args: Args) -> dict[str, object]:
     }
 
 
-def run(trainer: Trainer, args: Args, best: Best, validate_every: int) -> None:
+def run(trainer: Trainer, args: Args, best: Best) -> None:
     """Train or resume, then evaluate and draw the curve. With ``--evaluate``, only evaluate.
 
     Args:
         trainer: One with its hooks registered. This adds saving, validation and episode returns.
         args: The flags, as :func:`start` has completed them.
         best: Keeps the network that does best on validation.
-        validate_every: The transitions from one validation to the next.
     """
     if args.evaluate:
         best.report()
@@ -150,7 +149,7 @@ def run(trainer: Trainer, args: Args, best: Best, validate_every: int) -> None:
     try:
         earlier = first_release.register_and_load(trainer, stats, best, args.run_dir)
         print(explain(trainer), flush=True)
-        clock = time_and_validate(trainer, args.run_dir, best, validate_every)
+        clock = time_and_validate(trainer, args.run_dir, best, args.validate_every)
         print_progress(trainer, stats)
         trainer.train()  # Ctrl-C ends the rollout, and saves
     except (ValueError, CheckpointError) as error:

@@ -73,27 +73,26 @@ def digest(content: object) -> str:
 
 
 def read_variants(
-    example: str, words: list[str], baseline: str | None, jobs: int | None
+    example: str, flags: dict[str, list[str]], baseline: str | None, jobs: int | None
 ) -> tuple[str | None, list[Variant]]:
     """Return the compared flag, if any, and the variants. Exit if one cannot run.
 
     Args:
         example: The name of an example, or the path of a script.
-        words: Its flags. One of them may have several values, and each gives a variant.
+        flags: Its flags. One of them may have several values, and each gives a variant.
         baseline: The command of one more variant, which gets the flags that have a single value.
         jobs: The most dry runs at a time.
     """
     script = find_script(example)
-    shared = group_by_flag(words)
-    compared = find_compared_flag(shared)
-    typed = list(shared)
+    compared = find_compared_flag(flags)
+    shared = dict(flags)
     values = shared.pop(compared, [])
     commands = [as_words(shared | {compared: [value]}) for value in values] or [as_words(shared)]
     variants = [Variant(script.stem, script, command) for command in commands]
     baselines = [] if baseline is None else [read_baseline(baseline, shared)]
 
     dry_run_all(variants + baselines, jobs)
-    for flag in typed:
+    for flag in flags:
         if flag not in variants[0].flags:
             fail(f"type {flag} in full. See {script.name} --help")
     match_needs(variants)
@@ -115,7 +114,7 @@ def find_script(name: str) -> Path:
     for script in (EXAMPLES / f"{name.removesuffix('.py')}.py", Path(os.path.expanduser(name))):
         if script.is_file():
             return script.resolve()
-    fail(f"{name!r} is no example and no script. Name one first, as in: ppo --lr 1e-3 3e-4")
+    fail(f"{name!r} is no example and no script. Try ppo, dqn or sac")
 
 
 def read_baseline(command: str, shared: dict[str, list[str]]) -> Variant:
@@ -143,7 +142,7 @@ def group_by_flag(words: list[str]) -> dict[str, list[str]]:
                 fail(f"{flag} is given twice. Type it once, with a space between its values")
             values = flags[flag] = [value] if equals else []
         elif values is None:
-            fail(f"cannot read {word!r}. A value follows its flag, and --seeds takes one count")
+            fail(f"cannot read {word!r}. A value follows its flag, as in: --advantages epoch")
         else:
             values.append(word)
     return flags
