@@ -17,7 +17,7 @@ from harness import print_header, print_row, start
 from torchrl_ext import LogProbCheckHook, LoopCheckHook, TargetKLHook
 from torchrl_ext.host.trainers import STAGES, insert_op, ops_at
 from torchrl_ext.loop.edits import apply, in_place_of
-from torchrl_ext.update.gradients import Gradients
+from torchrl_ext.update.traced_update import TracedUpdate
 
 ROLLOUTS = 16
 
@@ -36,7 +36,7 @@ def share(hook: Any, fast: bool) -> tuple[float, float]:
         finally:
             own += time.perf_counter() - began - (in_updates[0] - before)
 
-    def compute(*args: Any, stock: Any = Gradients.compute) -> Any:
+    def compute(*args: Any, stock: Any = TracedUpdate.compute) -> Any:
         """The target KL has an update's gradients computed early, which is no further work."""
         began = time.perf_counter()
         try:
@@ -55,7 +55,7 @@ def share(hook: Any, fast: bool) -> tuple[float, float]:
 
     trainer.collector.pre_collect_hook = time_its_ops  # the hook is in place by then
     began = time.perf_counter()
-    with patch.object(Gradients, "compute", compute):
+    with patch.object(TracedUpdate, "compute", compute):
         trainer.train()
     return 1000 * own / ROLLOUTS, own / (time.perf_counter() - began)
 

@@ -1,9 +1,13 @@
-"""Replay buffers, with their samplers, storages and writers."""
+"""The private names of TorchRL's replay buffers, and of their samplers, storages and writers.
+
+The first half serves the value hooks and ``TrajectorySampler``, which need whole passes over a
+buffer. The second serves ``update.direct``, which stores and samples in a buffer's place.
+"""
 
 from collections.abc import Mapping
 
 from tensordict import TensorDict, TensorDictBase
-from torch import Generator
+from torch import Generator, Tensor
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, Storage, TensorStorage
 from torchrl.data.replay_buffers import RoundRobinWriter, Sampler, TensorDictMaxValueWriter, Writer
 from torchrl.data.replay_buffers.storages import _collate_id
@@ -27,6 +31,7 @@ def restart_pass(buffer: ReplayBuffer) -> None:
 
 
 def pass_is_over(buffer: ReplayBuffer) -> bool:
+    """Whether the sampler has given every row once, and no prefetched minibatch is waiting."""
     return buffer.sampler.ran_out and not buffer._prefetch_queue
 
 
@@ -75,9 +80,11 @@ class PassSampler(SamplerWithoutReplacement):
         raise NotImplementedError
 
     def restart(self) -> None:
+        """Begin a new pass."""
         raise NotImplementedError
 
     def finish(self, sample: TensorDictBase) -> TensorDictBase:
+        """Edit a minibatch that the storage has given, before the buffer's transforms see it."""
         raise NotImplementedError
 
     @property
@@ -103,6 +110,7 @@ class PassSampler(SamplerWithoutReplacement):
 
 
 def contents_of(storage: Storage | None) -> TensorDict | None:
+    """All the rows that a tensor storage has allocated, or None if there are none."""
     return storage._storage if isinstance(storage, TensorStorage) and storage.initialized else None
 
 
@@ -111,25 +119,42 @@ def parts_of(buffer: ReplayBuffer) -> tuple[Storage, Writer, Sampler]:
     return buffer.storage, buffer._writer, buffer._sampler
 
 
+PLAIN_BUFFER_ATTRIBUTES = (
+    *("__class__", "_storage.__class__", "_writer.__class__", "_sampler.__class__"),
+    *("extend", "sample", "_storage.set", "_storage.get", "_writer.extend", "_sampler.sample"),
+    *("_prefetch", "_pin_memory", "_sample_unit", "shared", "_collate_fn", "priority_key"),
+    *("_writer.tracks_generations", "_storage.ndim", "_storage._attached_entities"),
+    "_transform.transforms._modules",
+)
+"""All that decides whether ``update.direct`` can stand in for a buffer."""
+
+
 def does_nothing_more(buffer: ReplayBuffer) -> bool:
     """Whether a buffer only copies rows in and out, in this process."""
     extras = buffer._prefetch, buffer._pin_memory, buffer._sample_unit, buffer.shared
     tracking = buffer._writer.tracks_generations, len(buffer._storage._attached_entities) > 1
-    transforms = len(buffer._transform._modules["transforms"])
+    transforms = len(buffer._transform.transforms)
     return not any((*extras, *tracking, transforms)) and buffer._collate_fn is _collate_id
 
 
+def draw_index(buffer: ReplayBuffer, size: int) -> Tensor:
+    """Have the buffer's sampler choose the rows of a minibatch."""
+    return buffer._sampler.sample(buffer._storage, size)[0]
+
+
 def wait_for_writes(buffer: ReplayBuffer) -> None:
-    """A write is counted before its rows are in place."""
+    """Wait for another thread's write, which is counted before its rows are in place."""
     with buffer._replay_lock, buffer._write_lock:
         pass
 
 
 def write_cursor(buffer: ReplayBuffer) -> int:
+    """The row at which the next write starts."""
     return buffer._writer._cursor
 
 
 def note_written(buffer: ReplayBuffer, rows: slice) -> None:
+    """Advance the counters as ``extend`` would, after a write to ``rows`` that does not wrap."""
     writer, storage, count = buffer._writer, buffer._storage, rows.stop - rows.start
     writer._cursor = rows.stop % storage.max_size
     writer._write_count += count
@@ -139,6 +164,7 @@ def note_written(buffer: ReplayBuffer, rows: slice) -> None:
 
 
 def note_sampled(buffer: ReplayBuffer, count: int) -> None:
+    """Advance the counters as ``sample`` would, for a minibatch of ``count`` rows."""
     buffer._increment_counter("_sample_call_count_value", 1)
     buffer._increment_counter("_sampled_item_count_value", count)
 

@@ -1,4 +1,8 @@
-"""The hook that takes the Python overhead out of an update."""
+"""The hook that takes the Python overhead out of a trainer's updates.
+
+It only installs things: a ``FastStepper``, the ``Fusion`` of the trainer's Adams, ``DirectAccess``
+to the replay buffer, and an op that ends the annealing of epsilon.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,21 +20,45 @@ from torchrl_ext.loop.hook import Hook, check_local
 from torchrl_ext.loop.plans import Plan
 from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop.replay import is_remote
+from torchrl_ext.trace.state import unwatchable
 from torchrl_ext.update.direct import DirectAccess
+from torchrl_ext.update.fallbacks import why_not_plain, why_not_replaceable
 from torchrl_ext.update.optimizer import Fusion
-from torchrl_ext.update.stepper import NAME, FastStepper, own_update, why_eager
+from torchrl_ext.update.stepper import NAME, FastStepper
 
 
 @dataclass(kw_only=True)
 class UpdatePlan(Plan):
+    """``why_eager`` tells ``explain`` what is in the way of tracing, if anything is."""
+
     why_eager: Callable[[], str | None]
 
 
 class FastUpdateHook(Hook):
     """Make the trainer's updates with less overhead, and the same results to float tolerance.
 
-    The loss, its backward pass and the gradient clipping are recorded once and then replayed, and
-    Adam and AdamW run fused. A loss that cannot be replayed safely runs eagerly, with one warning.
+    From the first update to the end of ``train()``, the trainer has a stepper of this hook's. It
+    saves time in four ways:
+
+    - The loss, its backward pass and the gradient clipping are recorded once and then replayed.
+      TD3's critic and actor have a trace each. The estimator of an :class:`InLossValueHook` runs
+      just before the traced loss.
+    - ``Adam`` and ``AdamW`` run torch's fused kernel, unless you chose an implementation. It rounds
+      differently, so the weights agree with eager training to float tolerance, and not bit for
+      bit. An optimizer with hooks or methods of its own has ``step`` and ``zero_grad`` called.
+    - With a value hook or the throttle, a plain ``TensorDictReplayBuffer`` on the CPU is read and
+      written directly, as arrays.
+    - Epsilon is no longer stepped once it has reached its last value.
+
+    You may add ops and hooks, or move tensors, in the middle of a run, since the hook checks before
+    each update. It leaves the update to the trainer, with one warning, if:
+
+    - the loss cannot be replayed safely;
+    - the trainer's stepper is neither TorchRL's default one nor TD3's;
+    - you have overridden a method that an update calls, such as ``Trainer.compute_loss``, or your
+      release of TorchRL has changed one;
+    - you have an op at the stage ``post_loss``, ``process_loss`` or ``optimizer``;
+    - gradients are left over from an earlier update.
 
     Examples:
         >>> FastUpdateHook().register(trainer)
@@ -40,8 +68,11 @@ class FastUpdateHook(Hook):
     _priority = Priority.FAST_UPDATE
     _name = "fast_update"
     _fast: FastStepper | None = None
+    """The latest one, which outlasts training for the sake of ``explain``."""
     _fusion: Fusion | None = None
+    """Is set while the hook has taken over."""
     _stepper: object = None
+    """The one that the hook left the trainer with."""
 
     def _admit(self, facts: Facts) -> str:
         check_local(facts)
@@ -49,13 +80,23 @@ class FastUpdateHook(Hook):
 
     def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
         # A collector's thread waits for the whole GPU at each step, which is an error in a capture.
-        take_over = partial(self._take_over, not facts.in_background or facts.env is None)
+        captures = not facts.in_background or facts.env is None
+        take_over = partial(self._take_over, captures)
         edits: list[Edit] = [Add("pre_optim_steps", take_over), Call(end=self._end)]
         if facts.replay is not None and not facts.in_background and not is_remote(facts.buffer):
             edits.append(Override(facts.replay, "shortcut", DirectAccess()))
         if facts.anneals_epsilon:
             edits.append(Add("post_steps", partial(_skip_annealing, facts.trainer), first=True))
-        return UpdatePlan(edits=edits, why_eager=lambda: why_eager(facts, self._fast))
+        return UpdatePlan(edits=edits, why_eager=partial(self._why_eager, facts))
+
+    def _why_eager(self, facts: Facts) -> str | None:
+        """Go by what can be seen now, and by what the latest update has shown."""
+        return (
+            why_not_replaceable(facts.trainer, facts.stepper)
+            or why_not_plain(facts.trainer, facts.stepper)
+            or (None if self._fast is None else self._fast.updates.reason)
+            or unwatchable({"loss": facts.loss})
+        )
 
     def _take_over(self, captures: bool) -> None:
         """Put in the fast stepper, and do so again if an op has given the trainer another."""
@@ -64,10 +105,10 @@ class FastUpdateHook(Hook):
             return
         self._end()
         stock = trainer.optimization_stepper
-        held = [trainer.optimizer, *getattr(stock, "__dict__", {}).values()]
-        held += [getattr(op.function, "optimizer", None) for op in ops_at(trainer, "optimizer")]
-        self._fusion = Fusion(held)
-        if reason := own_update(trainer, stock):
+        of_stepper = getattr(stock, "__dict__", {}).values()
+        of_ops = [getattr(op.function, "optimizer", None) for op in ops_at(trainer, "optimizer")]
+        self._fusion = Fusion([trainer.optimizer, *of_stepper, *of_ops])
+        if reason := why_not_replaceable(trainer, stock):
             warn(f"{NAME} runs eagerly, because {reason}.")
         else:
             trainer.optimization_stepper = self._fast = FastStepper(stock, captures)
@@ -85,6 +126,6 @@ class FastUpdateHook(Hook):
 def _skip_annealing(trainer: Trainer) -> None:
     """``EGreedyModule.step`` makes five tensor operations per frame, even at its last value."""
     greedy = trainer.greedy_module
-    plain = type(greedy) is EGreedyModule and can_bypass(greedy, "step")
-    if plain and greedy.eps.item() == greedy.eps_end.item():
+    is_plain = type(greedy) is EGreedyModule and can_bypass(greedy, "step")
+    if is_plain and greedy.eps.item() == greedy.eps_end.item():
         take_unannealed_frames(trainer)

@@ -1,4 +1,8 @@
-"""Find the number to minimise in what a loss returns."""
+"""Find the number to minimise, and the metrics to report, in what a loss returns.
+
+A trainer's loss returns a TensorDict. The loss of a hand-written loop may also return one tensor,
+a dict, or a pair.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -13,29 +17,18 @@ Objective: TypeAlias = Callable[[TensorDictBase], tuple[Tensor, TensorDictBase]]
 """From a minibatch to the number to minimise, and the metrics."""
 
 
-def summed(chosen: Collection[str] | None, terms: TensorDictBase) -> Tensor:
-    """Add up the ``chosen`` entries, or by default those named ``loss*``, as a trainer does."""
-    keys = list(dict(terms.items()))
-    names = [key for key in keys if (key.startswith("loss") if chosen is None else key in chosen)]
-    if not names:
-        wanted = "one whose name starts with 'loss'" if chosen is None else sorted(chosen)
-        raise KeyError(f"the loss gives {keys}, and there is nothing to minimise without {wanted}.")
-    first, *rest = map(terms.get, names)
-    return sum(rest, first)
-
-
 def trainer_objective(
     loss: Callable[[TensorDictBase], TensorDictBase],
-    chosen: Collection[str] | None,
+    components: Collection[str] | None,
     batch: TensorDictBase,
 ) -> tuple[Tensor, TensorDictBase]:
-    """The objective of a trainer, whose loss returns a TensorDict."""
+    """Call a trainer's loss, and return the sum of its ``components`` and all that it gave."""
     terms = loss(batch)
-    return summed(chosen, terms), terms
+    return _sum_of(terms, components), terms
 
 
 def loop_objective(loss: Loss, batch: TensorDictBase) -> tuple[Tensor, TensorDictBase]:
-    """The objective of ``FastUpdate``, whose loss may return its terms in any usual form."""
+    """Call the loss of a ``FastUpdate``, and return the number to minimise and the metrics."""
     match loss(batch):
         case Tensor() as total:
             return total, TensorDict(loss=total)
@@ -43,7 +36,7 @@ def loop_objective(loss: Loss, batch: TensorDictBase) -> tuple[Tensor, TensorDic
             metrics = _as_metrics(extras).set("loss", total)
         case terms if hasattr(terms, "items"):  # a tensorclass is neither of the two
             metrics = _as_metrics(terms)
-            total = summed(None, metrics)
+            total = _sum_of(metrics, None)
         case other:
             raise TypeError(
                 f"the loss returned a {type(other).__name__}. Return one tensor, a TensorDict or a "
@@ -53,7 +46,22 @@ def loop_objective(loss: Loss, batch: TensorDictBase) -> tuple[Tensor, TensorDic
     return total, metrics
 
 
-def _as_metrics(terms: Any) -> TensorDictBase:
+def _sum_of(terms: TensorDictBase, components: Collection[str] | None) -> Tensor:
+    """Add up the ``components``, or by default the terms named ``loss*``, as a trainer does."""
+    keys = list(dict(terms.items()))
+    if components is None:
+        chosen = [key for key in keys if key.startswith("loss")]
+        wanted = "one whose name starts with 'loss'"
+    else:
+        chosen = [key for key in keys if key in components]
+        wanted = str(sorted(components))
+    if not chosen:
+        raise KeyError(f"the loss gives {keys}, and there is nothing to minimise without {wanted}.")
+    first, *rest = map(terms.get, chosen)
+    return sum(rest, first)
+
+
+def _as_metrics(terms: Terms) -> TensorDictBase:
     """A TensorDict without batch dimensions, so that it can also hold single numbers."""
     return TensorDict(dict(terms.items()))
 

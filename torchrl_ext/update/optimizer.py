@@ -1,11 +1,19 @@
-"""Run Adam and AdamW as one fused kernel, at each step that allows it."""
+"""Run Adam and AdamW as one fused kernel, at each step that allows it.
+
+There are two ways. ``FusedStep`` calls the kernel itself, and so saves the Python of
+``optimizer.step()`` too. ``Fusion`` serves the steps that other code makes: it turns the
+optimizer's own ``fused`` option on for their length.
+
+The kernel reads raw memory, and checks no shape or stride. User code may change those between any
+two steps, so both ways check them at every step.
+"""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,164 +24,189 @@ from torchrl_ext.common.devices import Graph, has_fused_adam, warn_of_no_graph
 from torchrl_ext.common.origins import overridden
 from torchrl_ext.host.operators import AdamTensors, Layouts, fused_adam, step_hooks
 
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
-Group = dict[str, Any]
-_FROZEN = "eps", "weight_decay", "decoupled_weight_decay", "maximize"
+Group: TypeAlias = dict[str, Any]
+"""One of an optimizer's ``param_groups``."""
+State: TypeAlias = dict[str, Tensor]
+"""What an optimizer keeps for one parameter. It is empty before that parameter's first step."""
+GradientsById: TypeAlias = Mapping[int, Tensor]
+"""Gradients by the ``id`` of their parameter. Hashing a tensor would be a call into Python."""
+
+# A run that needs more graphs than this keeps changing its memory or settings, and gains nothing.
 MAX_GRAPHS = 32
-# Read through map(), since these checks come before every step.
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_SETTINGS_IN_A_GRAPH = "eps", "weight_decay", "decoupled_weight_decay", "maximize"
+_moments_and_count = itemgetter("exp_avg", "exp_avg_sq", "step")
 _form = attrgetter("shape", "dtype", "device")
-_kind = attrgetter("dtype", "device")
-_MOMENTS = itemgetter("exp_avg", "exp_avg_sq", "step")
-_gradient, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
 
 class Fusion:
     """Turns ``fused`` on for the length of each ``step()``, unless the user has chosen otherwise.
 
-    The kernel reads memory without looking at its layout, so no earlier decision will do.
+    Args:
+        candidates: Any objects. Those that are exactly an ``Adam`` or an ``AdamW`` get step hooks.
     """
 
-    def __init__(self, optimizers: Iterable[object]) -> None:
-        self._lent: list[tuple[Group, list[Tensor]]] = []
+    def __init__(self, candidates: Iterable[object]) -> None:
+        self._fused: list[tuple[Group, list[Tensor]]] = []
+        """The groups that are fused just now, each with the parameters that are being stepped."""
         self._handles = []
-        for each in {id(x): x for x in optimizers if type(x) in _ADAMS}.values():
-            assert isinstance(each, Optimizer)
-            self._handles.append(each.register_step_pre_hook(self._lend))
-            self._handles.append(each.register_step_post_hook(self._take_back))
+        adams = {id(adam): adam for adam in candidates if type(adam) in _ADAMS}
+        for adam in adams.values():
+            assert isinstance(adam, Optimizer)
+            self._handles.append(adam.register_step_pre_hook(self._turn_on))
+            self._handles.append(adam.register_step_post_hook(self._turn_off))
 
     def remove(self) -> None:
-        self._take_back()
+        """Leave the optimizers as they were, also after a step that raised."""
+        self._turn_off()
         for handle in self._handles:
             handle.remove()
 
-    def _lend(self, optimizer: Optimizer, *arguments: object) -> None:
+    def _turn_on(self, optimizer: Optimizer, *arguments: object) -> None:
         for group in optimizer.param_groups:
-            weights, states = _due(optimizer, group)
-            if not group["fused"] and _allows_fusing(group) and _can_fuse(weights, states):
-                _move_counts(weights, states)
+            if group["fused"] or not _allows_fusing(group):
+                continue
+            params = [param for param in group["params"] if param.grad is not None]
+            states = [optimizer.state.get(param, {}) for param in params]
+            if _can_fuse(params, [param.grad for param in params], states):
+                _move_step_counts(params, states)
                 group["fused"] = True
-                self._lent.append((group, weights))
+                self._fused.append((group, params))
 
-    def _take_back(self, *arguments: object) -> None:
-        while self._lent:
-            group, weights = self._lent.pop()
+    def _turn_off(self, *arguments: object) -> None:
+        while self._fused:
+            group, params = self._fused.pop()
             group["fused"] = None
-            increment_version(weights)
+            increment_version(params)  # the kernel does not
 
 
 class StepGraphs:
     """Captures the fused step on a GPU, once the same memory and settings have come twice.
 
-    It is a graph of its own, since the loss's guards must be seen to hold before a weight moves.
+    It is a graph apart from the loss's, whose guards must be seen to hold before a parameter moves.
+
+    Attributes:
+        captures: Whether to use graphs. It turns False if a capture fails.
     """
 
     def __init__(self, name: str) -> None:
-        self._name, self.captures = name, True
+        self.captures = True
+        self._name = name
         self._seen: deque[Hashable] = deque(maxlen=MAX_GRAPHS)
         self._graphs: dict[Hashable, tuple[Graph, Tensor] | None] = {}
+        """Each with the tensor from which it reads the learning rate."""
 
     def step(self, tensors: AdamTensors, group: Group) -> None:
-        weights = tensors.params
-        settings = *map(float, group["betas"]), *map(group.get, _FROZEN), weights[0].dtype
-        key = *settings, *map(Tensor.data_ptr, chain(*tensors)), *map(Tensor.numel, weights)
+        """Make one step, from a graph if there is one."""
+        key = (
+            *map(float, group["betas"]),
+            *map(group.get, _SETTINGS_IN_A_GRAPH),
+            tensors.params[0].dtype,
+            *map(Tensor.data_ptr, chain(*tensors)),
+            *map(Tensor.numel, tensors.params),
+        )
         if key not in self._graphs and len(self._graphs) < MAX_GRAPHS:
             if key in self._seen:
                 self._graphs[key] = self._capture(tensors, group)
             self._seen.append(key)
         if captured := self._graphs.get(key):
-            graph, rate = captured
-            rate.fill_(group["lr"])  # so a schedule needs no new graph
+            graph, learning_rate = captured
+            learning_rate.fill_(group["lr"])  # so a schedule needs no new graph
             graph()
         else:
             fused_adam(tensors, group)
 
     def _capture(self, tensors: AdamTensors, group: Group) -> tuple[Graph, Tensor] | None:
-        rate = tensors.params[0].new_zeros((), dtype=torch.float32)
-        step = partial(fused_adam, tensors, group | {"lr": rate})
+        learning_rate = tensors.params[0].new_zeros((), dtype=torch.float32)
+        step = partial(fused_adam, tensors, group | {"lr": learning_rate})
         try:
-            return Graph(rate.device, [step]), rate
+            return Graph(learning_rate.device, [step]), learning_rate
         except RuntimeError as error:
             self.captures = False
             warn_of_no_graph(f"{self._name}'s optimizer", error)
             return None
 
 
-class QuickStep:
-    """Does what an optimizer's ``step()`` would, if that and its ``zero_grad()`` are known.
+class FusedStep:
+    """Does what ``step()`` would, for an Adam or AdamW with one group and no code of the user's.
 
-    On a small network, most of their time is spent around the kernel. So the tensors are examined
-    once, and after that only their layouts are compared with those that passed.
+    On a small network, most of a step's time is spent around the kernel. So the tensors are
+    examined once, and after that their layouts are only compared with those that passed.
     """
 
     def __init__(self, graphs: StepGraphs) -> None:
-        self._graphs, self._passed = graphs, Layouts()
+        self._graphs = graphs
+        self._passed = Layouts()
 
-    def __call__(self, optimizer: Optimizer) -> bool:
-        """Return whether the step was made."""
-        groups = optimizer.param_groups
-        if type(optimizer) not in _ADAMS or len(groups) != 1 or not _is_plain(optimizer):
+    def __call__(self, optimizer: Optimizer, gradients: GradientsById) -> bool:
+        """Step the parameters that have ``gradients``. Return False, unchanged, if it cannot."""
+        if not _is_plain_adam(optimizer):
             return False
-        [group] = groups
-        weights, states = _due(optimizer, group)
-        if group["amsgrad"] or not (weights and all(states) and _allows_fusing(group)):
+        [group] = optimizer.param_groups
+        params = [param for param in group["params"] if id(param) in gradients]
+        states: list[Any] = list(map(optimizer.state.get, params))
+        if not (params and all(states)):  # the first step, which makes the states, is torch's
             return False
-        tensors = _tensors_of(weights, states)
+
+        grads = [gradients[id(param)] for param in params]
+        tensors = _adam_tensors(params, grads, states)
         if not self._passed.match(list(chain(*tensors))):
-            if len(set(map(_kind, weights))) != 1 or not _can_fuse(weights, states):
+            kinds = {(param.dtype, param.device) for param in params}
+            if len(kinds) > 1 or not _can_fuse(params, grads, states):
                 return False
-            _move_counts(weights, states)
-            tensors = _tensors_of(weights, states)
+            _move_step_counts(params, states)
+            tensors = _adam_tensors(params, grads, states)
             self._passed = Layouts(list(chain(*tensors)))
+
         # Any device but the CPU that can fuse has graphs.
-        if not weights[0].is_cpu and self._graphs.captures:
+        if not params[0].is_cpu and self._graphs.captures:
             self._graphs.step(tensors, group)
         else:
             fused_adam(tensors, group)
-        increment_version(weights)  # the kernel does not, and caches go by it
+        increment_version(params)  # the kernel does not, and autograd and caches go by it
         return True
 
 
-def _due(optimizer: Optimizer, group: Group) -> tuple[list[Tensor], list[Group]]:
-    """The weights of a group that its next step moves, and their states."""
-    weights = [weight for weight in group["params"] if weight.grad is not None]
-    return weights, list(map(optimizer.state.get, weights, repeat({})))
+def _adam_tensors(params: list[Tensor], grads: list[Tensor], states: list[State]) -> AdamTensors:
+    means, squares, steps = map(list, zip(*map(_moments_and_count, states), strict=True))
+    return AdamTensors(params, grads, means, squares, steps)
 
 
-def _tensors_of(weights: list[Tensor], states: list[Group]) -> AdamTensors:
-    means, squares, steps = map(list, zip(*map(_MOMENTS, states), strict=True))
-    return AdamTensors(weights, list(map(_gradient, weights)), means, squares, steps)
-
-
-def _move_counts(weights: Sequence[Tensor], states: Sequence[Group]) -> None:
-    """Unfused, Adam counts its steps on the CPU."""
-    for weight, state in zip(weights, states, strict=True):
+def _move_step_counts(params: Sequence[Tensor], states: Sequence[State]) -> None:
+    """Unfused, Adam counts its steps on the CPU. The kernel wants them beside the parameters."""
+    for param, state in zip(params, states, strict=True):
         if state:
-            state["step"] = state["step"].to(weight.device, torch.float32)
+            state["step"] = state["step"].to(param.device, torch.float32)
 
 
-def _is_plain(optimizer: Optimizer) -> bool:
+def _is_plain_adam(optimizer: Optimizer) -> bool:
+    """Whether ``step()`` and ``zero_grad()`` would only run Adam on one group, and clear it."""
+    if type(optimizer) not in _ADAMS or len(optimizer.param_groups) != 1:
+        return False
+    [group] = optimizer.param_groups
+    if group["amsgrad"] or not _allows_fusing(group):
+        return False
     if overridden(optimizer, "zero_grad") or overridden(type(optimizer), "step"):
         return False
-    hooks = step_hooks(optimizer)
-    return all(isinstance(getattr(hook, "__self__", None), Fusion) for hook in hooks)
+    return {type(getattr(hook, "__self__", None)) for hook in step_hooks(optimizer)} <= {Fusion}
 
 
 def _allows_fusing(group: Group) -> bool:
-    left_to_torch = group["fused"] is None and group["foreach"] is None
-    return (group["fused"] or left_to_torch) and not group["differentiable"]
+    """Whether the user has asked for the fused kernel, or has left the choice to torch."""
+    is_left_to_torch = group["fused"] is None and group["foreach"] is None
+    return (group["fused"] or is_left_to_torch) and not group["differentiable"]
 
 
-def _can_fuse(weights: Sequence[Tensor], states: Sequence[Group]) -> bool:
-    # A weight that is listed twice takes two steps, one after the other.
-    if len(set(map(id, weights))) < len(weights):
+def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State]) -> bool:
+    """Whether the kernel would read and write these tensors as Adam's plain code does."""
+    if len(set(map(id, params))) < len(params):
+        return False  # a parameter that is listed twice takes two steps, one after the other
+    return all(map(_fits_the_kernel, params, grads, states))
+
+
+def _fits_the_kernel(param: Tensor, grad: Tensor, state: State) -> bool:
+    if grad.is_sparse or not (param.is_floating_point() and has_fused_adam(param.device)):
         return False
-    gradients = list(map(_gradient, weights))
-    means = [state.get("exp_avg", weight) for weight, state in zip(weights, states, strict=True)]
-    forms = list(map(_form, weights))
-    kinds = {each[1:] for each in forms}
-    return (
-        forms == list(map(_form, means))
-        and all(dtype.is_floating_point and has_fused_adam(device) for dtype, device in kinds)
-        and not any(map(_is_sparse, gradients))
-        and all(map(Tensor.is_contiguous, chain(weights, gradients, *map(dict.values, states))))
-    )
+    is_contiguous = all(tensor.is_contiguous() for tensor in (param, grad, *state.values()))
+    return is_contiguous and _form(state.get("exp_avg", param)) == _form(param)

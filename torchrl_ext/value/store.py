@@ -101,7 +101,9 @@ class RolloutStore:
         if self._rewrites or not self._stored:
             if len(self._buffer) and count != self._buffer.storage.max_size:
                 self._buffer.empty(empty_write_count=False)
-            check_kept(self._buffer, self._buffer.extend(rows), count)
+            shortcut = self._replay.shortcut if self.flat else None
+            if not (shortcut and shortcut.extend(self._buffer, rows)):
+                check_kept(self._buffer, self._buffer.extend(rows), count)
             self._stored = True
         self._minibatches_left = minibatches
         return rows
