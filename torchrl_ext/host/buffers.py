@@ -121,7 +121,8 @@ def parts_of(buffer: ReplayBuffer) -> tuple[Storage, Writer, Sampler]:
 
 PLAIN_BUFFER_ATTRIBUTES = (
     *("__class__", "_storage.__class__", "_writer.__class__", "_sampler.__class__"),
-    *("extend", "sample", "_storage.set", "_storage.get", "_writer.extend", "_sampler.sample"),
+    *("extend", "sample", "_storage.get", "_writer.extend", "_sampler.sample"),
+    "_storage.set.func",  # it has a version for each torch, and is a new partial at each look-up
     *("_prefetch", "_pin_memory", "_sample_unit", "shared", "_collate_fn", "priority_key"),
     *("_writer.tracks_generations", "_storage.ndim", "_storage._attached_entities"),
     "_transform.transforms._modules",

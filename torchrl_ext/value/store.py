@@ -101,8 +101,7 @@ class RolloutStore:
         if self._rewrites or not self._stored:
             if len(self._buffer) and count != self._buffer.storage.max_size:
                 self._buffer.empty(empty_write_count=False)
-            shortcut = self._replay.shortcut if self.flat else None
-            if not (shortcut and shortcut.extend(self._buffer, rows)):
+            if not (self.flat and self._replay.extend_directly(rows)):
                 check_kept(self._buffer, self._buffer.extend(rows), count)
             self._stored = True
         self._minibatches_left = minibatches
