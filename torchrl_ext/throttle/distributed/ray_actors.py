@@ -11,28 +11,30 @@ from torchrl_ext.loop.edits import Add, Call, Edit, Remove
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.n_step import n_steps_in, n_steps_of
 from torchrl_ext.loop.replay import Replay, is_remote
-from torchrl_ext.throttle.intake import DistantIntake, Stage, broken_off
 from torchrl_ext.throttle.targets import step_now
+from torchrl_ext.throttle.validation import Postproc, RemoteValidator, sums_across_trajectories
 
 
-def shape_writes(facts: Facts, intake: DistantIntake | None) -> None:
+def shape_writes(facts: Facts, validator: RemoteValidator | None) -> None:
     """Have Ray workers that fill the buffer write flat, dense rows.
 
     As a lazy stack, a rollout is refused if it has entries that the warm-up's lacked.
     """
     collector = facts.collector
     if facts.owned is not None:
-        shaped = [partial(_flat, intake, each) for each in collector.get_distant_attr("postproc")]
+        shaped = [
+            partial(_flat, validator, each) for each in collector.get_distant_attr("postproc")
+        ]
         collector.map_fn("__setattr__", [("postproc", each) for each in shaped])
 
 
 def _flat(
-    intake: DistantIntake | None, postproc: Stage | None, rollout: TensorDictBase
+    validator: RemoteValidator | None, postproc: Postproc | None, rollout: TensorDictBase
 ) -> TensorDictBase:
     rollout = (rollout if postproc is None else postproc(rollout)).contiguous()
-    if intake is None:
+    if validator is None:
         return flat_rows(rollout)
-    return intake.check_order(flat_rows(intake.after(None, rollout)))
+    return validator.check_order(flat_rows(validator.validate(rollout)))
 
 
 class RemoteStore:
@@ -43,13 +45,13 @@ class RemoteStore:
         self._buffer = facts.buffer
         later = ask_ray_buffer(self._buffer, n_steps_of) if is_remote(self._buffer) else []
         self.remote_n_steps = later
-        self._intake = DistantIntake(facts, later)
-        self._intake.check_settings(n_steps_in(facts.postproc))
+        self._validator = RemoteValidator(facts, later)
+        self._validator.check_settings(n_steps_in(facts.postproc))
         if later and getattr(facts.collector, "num_collectors", 1) > 1:
-            raise broken_off()
+            raise sums_across_trajectories()
 
     def edits(self) -> list[Edit]:
-        facts, shaping = self._facts, Call(partial(shape_writes, self._facts, self._intake))
+        facts, shaping = self._facts, Call(partial(shape_writes, self._facts, self._validator))
         if self._replay is None:
             return [shaping, Add("batch_process", self._checked)]
         return [shaping, *map(Remove, facts.extends)]
@@ -62,8 +64,8 @@ class RemoteStore:
         return len(rows)
 
     def _checked(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = self._intake.after(None, batch)
-        self._intake.check_order(flat_rows(batch))
+        batch = self._validator.validate(batch)
+        self._validator.check_order(flat_rows(batch))
         return batch
 
     def can_sample(self) -> bool:
