@@ -1,3 +1,4 @@
+import itertools
 import random
 import sys
 from functools import partial
@@ -203,6 +204,31 @@ def test_the_checks_a_scheduler_and_the_logs_still_work(compare):
     assert eager.keys() == fast.keys() and min(eager["target_kl/updates"]) < 18
     for name in ("target_kl/updates", "loss_critic", "grad_norm_0", "clip_fraction"):
         assert fast[name] == pytest.approx(eager[name], abs=1e-3)
+
+
+def leave_a_gradient(trainer):
+    trainer.optimizer.param_groups[0]["params"][-1].sum().backward()
+
+
+def drop_the_entropy(trainer):
+    trainer.loss_module.entropy_bonus = False
+
+
+@pytest.mark.parametrize("change", [id, leave_a_gradient, drop_the_entropy])
+def test_the_mean_metrics_are_the_trainer_s_also_after_a_change_within_an_epoch(change, compare):
+    def make():
+        trainer, updates = on(), itertools.count(1)
+        trainer.num_epochs, trainer.means = 2, []
+        # The fifth update is in the middle of the first rollout's last epoch.
+        trainer.register_op("post_optim", lambda: next(updates) == 5 and change(trainer))
+        keep = lambda steps, means: trainer.means.append(means.to_dict())  # noqa: E731
+        trainer.register_op("post_optim_complete_log", keep)
+        return trainer
+
+    compare(make)
+    eager, fast = compare.trainers
+    assert "loss_entropy" in eager.means[0]
+    torch.testing.assert_close(fast.means, eager.means, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", [1000, 16])

@@ -6,12 +6,21 @@ buffer. The second serves ``update.direct``, which stores and samples in a buffe
 
 from collections.abc import Mapping
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Generator, Tensor
-from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, Storage, TensorStorage
+from torchrl.data import (
+    RandomSampler,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    Storage,
+    TensorStorage,
+)
 from torchrl.data.replay_buffers import RoundRobinWriter, Sampler, TensorDictMaxValueWriter, Writer
 from torchrl.data.replay_buffers.storages import _collate_id
 from torchrl.envs.transforms import MultiStepTransform
+
+from torchrl_ext.common.devices import CPU
 
 
 def restart_pass(buffer: ReplayBuffer) -> None:
@@ -139,8 +148,11 @@ def does_nothing_more(buffer: ReplayBuffer) -> bool:
 
 
 def draw_index(buffer: ReplayBuffer, size: int) -> Tensor:
-    """Have the buffer's sampler choose the rows of a minibatch."""
-    return buffer._sampler.sample(buffer._storage, size)[0]
+    """Choose the rows of a minibatch as the sampler would, from a flat storage on the CPU."""
+    storage, sampler = buffer._storage, buffer._sampler
+    if type(sampler) is RandomSampler and (length := storage._len):
+        return torch.randint(length, (size,), generator=storage._rng, device=CPU)
+    return sampler.sample(storage, size)[0]
 
 
 def wait_for_writes(buffer: ReplayBuffer) -> None:

@@ -1,7 +1,7 @@
 """The hook that takes the Python overhead out of a trainer's updates.
 
 It only installs things: a ``FastStepper``, the ``Fusion`` of the trainer's Adams, ``DirectAccess``
-to the replay buffer, and an op that ends the annealing of epsilon.
+to the replay buffer, a ``MetricStacker``, and an op that ends the annealing of epsilon.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ from torchrl_ext.loop.replay import is_remote
 from torchrl_ext.trace.state import unwatchable
 from torchrl_ext.update.direct import DirectAccess
 from torchrl_ext.update.fallbacks import why_not_plain, why_not_replaceable
+from torchrl_ext.update.metrics import MetricStacker
 from torchrl_ext.update.optimizer import Fusion
 from torchrl_ext.update.stepper import NAME, FastStepper
 
@@ -81,8 +82,13 @@ class FastUpdateHook(Hook):
     def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
         # A collector's thread waits for the whole GPU at each step, which is an error in a capture.
         captures = not facts.in_background or facts.env is None
-        take_over = partial(self._take_over, captures)
-        edits: list[Edit] = [Add("pre_optim_steps", take_over), Call(end=self._end)]
+        edits: list[Edit] = [Call(end=self._end)]
+        stacker = None
+        if facts.trainer.num_epochs > 1:  # with few updates to average, its ops would cost more
+            stacker = MetricStacker()
+            edits.append(Add("pre_optim_steps", stacker.new_rollout))
+            edits.append(Add("post_optim_complete_log", stacker.unstack, first=True))
+        edits.append(Add("pre_optim_steps", partial(self._take_over, captures, stacker)))
         if facts.replay is not None and not facts.in_background and not is_remote(facts.buffer):
             edits.append(Override(facts.replay, "shortcut", DirectAccess()))
         if facts.anneals_epsilon:
@@ -98,7 +104,7 @@ class FastUpdateHook(Hook):
             or unwatchable({"loss": facts.loss})
         )
 
-    def _take_over(self, captures: bool) -> None:
+    def _take_over(self, captures: bool, stacker: MetricStacker | None) -> None:
         """Put in the fast stepper, and do so again if an op has given the trainer another."""
         trainer = self._trainer
         if self._fusion is not None and trainer.optimization_stepper is self._stepper:
@@ -111,7 +117,7 @@ class FastUpdateHook(Hook):
         if reason := why_not_replaceable(trainer, stock):
             warn(f"{NAME} runs eagerly, because {reason}.")
         else:
-            trainer.optimization_stepper = self._fast = FastStepper(stock, captures)
+            trainer.optimization_stepper = self._fast = FastStepper(stock, captures, stacker)
         self._stepper = trainer.optimization_stepper
 
     def _end(self) -> None:

@@ -22,10 +22,12 @@ from torchrl_ext.host.tensordicts import assemble
 from torchrl_ext.loop.estimators import InLossEstimator
 from torchrl_ext.loop.hook import Previewer
 from torchrl_ext.update.fallbacks import attributes_read, why_not_plain
+from torchrl_ext.update.metrics import MetricStacker
 from torchrl_ext.update.objective import trainer_objective
 from torchrl_ext.update.traced_update import Clipping, TracedUpdate
 
 NAME = "FastUpdateHook: the loss"
+_NORM_OF_OPS = "grad_norm_0"  # the trainer numbers the metrics of its optimizer ops
 Accept = Callable[[TensorDictBase], bool]
 
 
@@ -38,14 +40,20 @@ class FastStepper(Previewer, OptimizationStepper):
     Args:
         stock: The trainer's own stepper, or None if its ops make the update.
         captures: Whether it may make CUDA graphs.
+        stacker: What stacks the metrics, if anything. It serves only a trainer without a stepper
+            of its own, since other code may call a stepper and read what that returns.
     """
 
     stock: OptimizationStepper | None
     updates: "_Updates"
+    stacker: MetricStacker | None
 
-    def __init__(self, stock: OptimizationStepper | None, captures: bool) -> None:
+    def __init__(
+        self, stock: OptimizationStepper | None, captures: bool, stacker: MetricStacker | None
+    ) -> None:
         kind = _TD3Updates if type(stock) is TD3OptimizationStepper else _SingleUpdates
         vars(self).update(stock=stock, updates=kind(stock, captures))
+        vars(self).update(stacker=stacker if stock is None else None)
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("stock"), name)
@@ -62,7 +70,14 @@ class FastStepper(Previewer, OptimizationStepper):
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         """Make one update on a minibatch, and return its metrics, detached."""
-        return self.updates.step(trainer, sub_batch)
+        metrics = self.updates.step(trainer, sub_batch)
+        if self.stacker is None:
+            return metrics
+        if self.updates.reason is None:
+            self.stacker.stack(metrics, like=_NORM_OF_OPS)
+        else:
+            self.stacker.pass_on(metrics)
+        return metrics
 
     def preview(self, trainer: Trainer, batch: TensorDictBase, accept: Accept) -> bool:
         return self.updates.preview(trainer, batch, accept)
@@ -96,8 +111,7 @@ class _Updates:
 
     def _trace(self, loss: nn.Module) -> None:
         """Start afresh with another loss."""
-        # An OptimizerHook's metric has the index of its op.
-        norm_key = "grad_norm_0" if self._stock is None else "grad_norm"
+        norm_key = _NORM_OF_OPS if self._stock is None else "grad_norm"
         self._update = TracedUpdate(loss, NAME, self._captures, norm_key)
 
     def _fallback_reason(self, trainer: Trainer) -> str | None:
