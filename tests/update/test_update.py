@@ -219,6 +219,7 @@ def test_the_mean_metrics_are_the_trainer_s_also_after_a_change_within_an_epoch(
     def make():
         trainer, updates = on(), itertools.count(1)
         trainer.num_epochs, trainer.means = 2, []
+        trainer.loss_module.entropy_bonus = True
         # The fifth update is in the middle of the first rollout's last epoch.
         trainer.register_op("post_optim", lambda: next(updates) == 5 and change(trainer))
         keep = lambda steps, means: trainer.means.append(means.to_dict())  # noqa: E731
