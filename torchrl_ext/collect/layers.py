@@ -6,9 +6,10 @@ layer runs TorchRL's own code, such as a ``ParallelEnv`` with all that is inside
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
+from gymnasium import Env
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 
@@ -38,8 +39,10 @@ def layer_for(env: EnvBase, monitor: StepMonitor) -> Layer:
     if steps.has_plain_transform(env):
         return TransformLayer(env, monitor)
     members = steps.serial_members(env)
-    if all(steps.simulator_of(wrapper) is not None for wrapper in members or [env]):
-        return SimulatorLayer(env, members or [env], monitor)
+    wrappers = members or [env]
+    simulators = list(map(steps.simulator_of, wrappers))
+    if None not in simulators:
+        return SimulatorLayer(env, wrappers, cast("list[Env]", simulators), monitor)
     layers = [layer_for(member, monitor) for member in members]
     if layers and not any(isinstance(layer, StockLayer) for layer in layers):
         return SerialLayer(env, layers, monitor)

@@ -17,7 +17,6 @@ from torchrl.envs import EnvBase, GymWrapper
 from torchrl_ext.collect.arrays import Arrays, flatten, to_arrays
 from torchrl_ext.collect.traced_function import StepMonitor
 from torchrl_ext.collect.wrappers import runs_only_library_code
-from torchrl_ext.host.steps import simulator_of
 
 _SPECS_WITHOUT_ENCODING = (Bounded, Unbounded, Categorical, Binary)
 
@@ -28,14 +27,21 @@ class SimulatorLayer:
     Args:
         env: The wrapper or the ``SerialEnv``.
         wrappers: The wrappers, which are ``[env]`` in the first case.
+        simulators: The Gymnasium environment in each wrapper.
         monitor: The collector's.
     """
 
-    def __init__(self, env: EnvBase, wrappers: Sequence[GymWrapper], monitor: StepMonitor) -> None:
+    def __init__(
+        self,
+        env: EnvBase,
+        wrappers: Sequence[GymWrapper],
+        simulators: Sequence[Env],
+        monitor: StepMonitor,
+    ) -> None:
         self._env = env
         self._wrappers = wrappers
         self._monitor = monitor
-        self._simulators = cast("list[Env]", list(map(simulator_of, wrappers)))
+        self._simulators = simulators
         self._frame_skips = [wrapper.wrapper_frame_skip for wrapper in wrappers]
         self.identity = [env.output_spec, env.input_spec, *self._simulators, *self._frame_skips]
         # A layer is built before each rollout, and most are only compared with the one in use.

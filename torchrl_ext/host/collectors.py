@@ -15,6 +15,7 @@ from torchrl.collectors import BaseCollector, Collector
 from torchrl_ext.common.origins import overridden
 from torchrl_ext.common.saving import Resumable, Rows, rows_from, rows_state
 from torchrl_ext.host.fingerprints import fallback_reason
+from torchrl_ext.host.tensordicts import copy_into
 
 Kind = TypeVar("Kind")
 
@@ -202,7 +203,7 @@ def as_rollout(
     unwanted = collector._compact_next_keys or ()
     if isinstance(steps, TensorDictBase):
         result = steps.exclude(*unwanted) if unwanted else steps
-        result = result if buffer is None else buffer.update(result, inplace=True)
+        result = result if buffer is None else copy_into(buffer, result)
     elif buffer is None:
         result = TensorDict.maybe_dense_stack([step.exclude(*unwanted) for step in steps], dim=-1)
     else:
