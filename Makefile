@@ -6,6 +6,7 @@ MINUTES ?= 5
 # Only from the command line, as in `make test DEVICE=cuda`, and not from the environment.
 DEVICE :=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0
 # What `make compat` tries, as Python-torch: the oldest supported pair and the newest.
 VERSIONS ?= 3.10-2.11.0 3.14-2.14.1
 COMPAT_DIR ?= .compat
@@ -14,7 +15,7 @@ COMPAT_TESTS ?= tests/trace tests/test_fingerprints.py tests/test_host.py \
 	tests/loop/test_checkpoints.py
 CONDA ?= $(if $(shell command -v micromamba),micromamba,conda)
 
-.PHONY: demo test compat fingerprints fuzz lint docs bench
+.PHONY: demo test quick compat fingerprints fuzz lint docs bench
 
 # The extra that an example needs, if that is not just "examples".
 EXTRA_ppo_mujoco := mujoco
@@ -29,8 +30,11 @@ test: $(VENV)/.has-test
 ifdef DEVICE
 	$(BIN)/python -m pytest tests/devices --device $(DEVICE) $(ARGS)
 else
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0 $(ARGS)
+	$(PYTEST) $(ARGS)
 endif
+
+quick: $(VENV)/.has-test
+	$(PYTEST) -m "not slow" $(ARGS)
 
 fuzz: $(VENV)/.has-test
 	$(BIN)/python -m tests.fuzz --minutes $(MINUTES) $(ARGS)
