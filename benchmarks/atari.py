@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from gymnasium import wrappers
 from harness import print_header, print_row
 from stable_baselines3 import DQN
 from torchrl.trainers import Trainer
+from training import spread
 
 from torchrl_ext import EpisodeStatsHook
 
@@ -60,17 +62,22 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("error", ".*runs eagerly")
     runs = {
-        "Stable-Baselines3": (with_baselines, []),
-        "the example, `--stock`": (with_the_example, ["--stock"]),
-        "the example": (with_the_example, []),
+        "Stable-Baselines3": with_baselines,
+        "stock TorchRL": partial(with_the_example, "--stock"),
+        "torchrl_ext": with_the_example,
     }
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        turns = [[pool.apply(*run) for run in runs.values()] for _ in range(rounds)]
-    print_header("program", "transitions/s", "speed / SB3")
-    for index, name in enumerate(runs):
-        speed = statistics.median(TRANSITIONS / turn[index] for turn in turns)
-        ratio = statistics.median(turn[0] / turn[index] for turn in turns)
-        print_row(name, f"{speed:.0f}", f"{ratio:.2f}")
+        for number in range(rounds):
+            for name, run in runs.items():
+                if number == 0 or name != "stock TorchRL":  # which is far behind
+                    seconds[name].append(pool.apply(run))
+
+    print_header("task", "library", "transitions/s", "speed / SB3")
+    for name, times in seconds.items():
+        pairs = zip(seconds["Stable-Baselines3"], times, strict=False)
+        ratios = [theirs / own for theirs, own in pairs]
+        print_row("Atari", name, f"{TRANSITIONS / statistics.median(times):.0f}", spread(ratios))
 
 
 if __name__ == "__main__":

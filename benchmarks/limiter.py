@@ -96,7 +96,7 @@ def memory() -> None:
     throttle.register(trainer)
 
     def mark() -> None:
-        pids = ["self", *(each.pid for each in trainer.collector.procs)]
+        pids = ["self", *(worker.pid for worker in trainer.collector.procs)]
         marks.setdefault(throttle.transitions // 100_000, list(map(resident_megabytes, pids)))
 
     trainer.register_op("post_steps", mark)
@@ -123,7 +123,7 @@ def main() -> None:
         for index, name in enumerate(MODES):
             rates, updates, busy = zip(*(turn[index] for turn in turns), strict=True)
             ratio = statistics.median(turn[index][0] / turn[0][0] for turn in turns)
-            made = " to ".join(f"{each:,}" for each in sorted({min(updates), max(updates)}))
+            made = " to ".join(f"{count:,}" for count in sorted({min(updates), max(updates)}))
             cells = f"{statistics.median(rates):,.0f}", f"{ratio:.2f}", made
             print_row(str(workers), name, *cells, f"{statistics.median(busy):.0%}")
 

@@ -1,4 +1,4 @@
-"""Draw the README's picture from the table of whole runs in ``benchmarks.md``."""
+"""Draw the README's picture from the tables of whole runs and of Atari in ``benchmarks.md``."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ COLOURS = {
 
 
 def speeds(page: str) -> dict[str, dict[str, float]]:
+    """Return each library's speed over Stable-Baselines3's, by task."""
     found: dict[str, dict[str, float]] = {}
     for task, library, ratio in re.findall(r"(?m)^\| (.+?) \| (.+?) \| [^|]+ \| ([\d.]+)", page):
         if library in COLOURS:
@@ -29,7 +30,9 @@ def draw(folder: Path) -> None:
     for axes, (task, ratios) in zip(panels, tasks.items(), strict=True):
         widths = [ratios.get(library, 0) for library in COLOURS]
         bars = axes.barh(list(COLOURS), widths, color=list(COLOURS.values()))
-        axes.bar_label(bars, [f"{x:.1f}" if x else "not run" for x in widths], padding=2)
+        axes.bar_label(
+            bars, [f"{ratio:.1f}" if ratio else "not run" for ratio in widths], padding=2
+        )
         axes.set(title=task, xticks=[], xmargin=0.2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False)

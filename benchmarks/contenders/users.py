@@ -206,7 +206,7 @@ class Chase(envs.EnvBase):
         self.observation_spec = of_agents("observation", 2)
         self.action_spec, self.reward_spec = of_agents("action", 2), of_agents("reward", 1)
         # TorchRL's GAE needs each agent's own flags.
-        team, own = (data.Binary(1, (*x, 1), dtype=torch.bool) for x in [(32,), (32, 3)])
+        team, own = (data.Binary(1, (*size, 1), dtype=torch.bool) for size in [(32,), (32, 3)])
         flags = data.Composite(done=own, terminated=own, truncated=own, shape=(32, 3))
         self.done_spec = data.Composite(done=team, terminated=team, agents=flags, shape=(32,))
 
@@ -231,7 +231,8 @@ def multi_agent(fast: bool, frames: int = 20_480, limit: int = 25, **settings: o
     body = nn.Sequential(
         network(4, centralized=False, share_params=True), modules.NormalParamExtractor()
     )
-    seen, parameters = ("agents", "observation"), {x: ("agents", x) for x in ("loc", "scale")}
+    seen = ("agents", "observation")
+    parameters = {"loc": ("agents", "loc"), "scale": ("agents", "scale")}
     actor = ProbabilisticActor(
         TensorDictModule(body, [seen], list(parameters.values())),
         parameters,
@@ -252,7 +253,11 @@ PROGRAMS: dict[str, Program] = {
     "PPO on CartPole": cartpole,
     "the same, in-loss": partial(cartpole, in_loss=True),
     "PPO on Hopper": hopper,
-    **{f"Hydra {x.upper()}": partial(from_config, x) for x in ("ppo", "dqn", "ddpg", "td3", "sac")},
+    "Hydra PPO": partial(from_config, "ppo"),
+    "Hydra DQN": partial(from_config, "dqn"),
+    "Hydra DDPG": partial(from_config, "ddpg"),
+    "Hydra TD3": partial(from_config, "td3"),
+    "Hydra SAC": partial(from_config, "sac"),
     "Hydra PPO, ParallelEnv": partial(from_config, "ppo", parallel="env"),
     "Hydra TD3, ParallelEnv": partial(from_config, "td3", parallel="env.base_env"),
     "LSTM PPO": partial(recurrent_ppo, modules.LSTMModule),

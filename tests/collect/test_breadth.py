@@ -31,8 +31,8 @@ NEXT_STEP, SAME_STEP, DISABLED = (
 
 def stock(env, policy, transforms=(), warm_up=0):
     env = GymWrapper(env, categorical_action_encoding=True).append_transform(RewardSum())
-    for each in filter(None, transforms):
-        env.append_transform(each)
+    for transform in filter(None, transforms):
+        env.append_transform(transform)
     env.set_seed(7)
     settings = {"init_random_frames": warm_up, "auto_register_policy_transforms": False}
     return take(Collector(env, copy.deepcopy(policy), frames_per_batch=ROWS, **settings))
@@ -64,6 +64,8 @@ def two_memories():
     gru = modules.GRUModule(3, 3, in_key="observation", out_key="seen")
     return TensorDictSequential(gru, lstm, head("kept"))
 
+
+pytestmark = pytest.mark.slow
 
 STATEFUL = {
     "GRU and LSTM": two_memories,
@@ -184,7 +186,7 @@ class Echo(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action)
         before, self.seen, self.age = self.seen, self.observation_space.sample(), self.age + 1
-        self.steps.append([flat(each) for each in (before, action, self.seen)])
+        self.steps.append([flat(value) for value in (before, action, self.seen)])
         return self.seen, 1.0, self.age == 3, False, {}
 
 
@@ -313,12 +315,12 @@ def test_a_pool_gives_the_transitions_of_a_plain_loop(make):
     for _ in range(70):
         after, *rest, _ = pool.step((seen[:, 0] < 0).astype(int))
         for n in np.flatnonzero(~over):
-            rows[n].append(np.hstack([seen[n], after[n], *(each[n] for each in rest)]))
+            rows[n].append(np.hstack([seen[n], after[n], *(signal[n] for signal in rest)]))
         seen, over = after, rest[1] | rest[2]
     got = take(VectorCollector(make(), steady(), frames_per_batch=ROWS))
     names = itertools.product(["next"], ["observation", "reward", "terminated", "truncated"])
     stored = torch.cat([got[key] for key in ("observation", *names)], -1)
-    assert stored.equal(torch.tensor(np.array([each[:32] for each in rows])).float())
+    assert stored.equal(torch.tensor(np.array([steps[:32] for steps in rows])).float())
 
 
 def test_a_pool_that_steps_only_some_environments_is_refused():
@@ -328,7 +330,7 @@ def test_a_pool_that_steps_only_some_environments_is_refused():
 
 def test_a_reward_may_be_an_array_of_one_number():
     def env(*changes):
-        parts = [partial(wrappers.TransformReward, gyms.Drift(), each) for each in changes]
+        parts = [partial(wrappers.TransformReward, gyms.Drift(), change) for change in changes]
         return SyncVectorEnv(parts)
 
     expected = ours(gyms.vector(2), steady())
@@ -362,20 +364,20 @@ OPENINGS = {
 @pytest.mark.parametrize("name", OPENINGS)
 def test_building_leaves_no_trace_in_the_first_step(name, then):
     env, twin = OPENINGS[name](), OPENINGS[name]()
-    for each in (env, twin):
+    for vector in (env, twin):
         torch.manual_seed(0)
-        each.reset(seed=3)
+        vector.reset(seed=3)
     before = torch.get_rng_state()
     collector = VectorCollector(env, steady(), frames_per_batch=3)
     assert torch.get_rng_state().equal(before)
-    for each in (env, twin):
+    for vector in (env, twin):
         torch.manual_seed(5)
-        if then == "set_seed" and each is env:
+        if then == "set_seed" and vector is env:
             collector.set_seed(5)
         elif then in ("set_seed", "reset"):
-            each.reset(seed=5)
-        elif then == "other statistics" and hasattr(each, "obs_rms"):
-            each.obs_rms.mean += 1
+            vector.reset(seed=5)
+        elif then == "other statistics" and hasattr(vector, "obs_rms"):
+            vector.obs_rms.mean += 1
     torch.manual_seed(1)
     rollout = collector.next()[:, 0]
     torch.manual_seed(1)

@@ -39,7 +39,10 @@ ENVS = {
 
 def take(collector, count=ROLLOUTS, between=lambda: None):
     torch.manual_seed(1)
-    rollouts = [(each.clone(), between())[0] for each in itertools.islice(collector, count)]
+    rollouts = []
+    for rollout in itertools.islice(collector, count):
+        rollouts.append(rollout.clone())
+        between()
     collector.shutdown()
     return torch.cat(rollouts, 1)
 
@@ -70,7 +73,7 @@ def assert_same(got, expected):
     [
         *itertools.product(["next step"], gyms.OBSERVATIONS, gyms.ACTIONS, [False, True]),
         *itertools.product(list(ENVS)[1:-1], gyms.OBSERVATIONS, ["discrete"], [False]),
-        ("async", "dict", "discrete", False),
+        pytest.param("async", "dict", "discrete", False, marks=pytest.mark.slow),
     ],
 )
 def test_the_same_seed_gives_the_stock_collector_s_rollouts(env, observations, actions, one_hot):
@@ -168,7 +171,7 @@ def test_a_checkpoint_restores_the_counts_and_reuses_no_trajectory_id(tmp_path):
 def test_it_ends_at_total_frames_takes_other_weights_and_closes_its_environment():
     env, policy, other = gyms.vector(), gyms.policy(), gyms.policy()
     collector = VectorCollector(env, policy, frames_per_batch=6, total_frames=13)
-    assert [each.batch_size for each in collector] == [(3, 2)] * 3
+    assert [rollout.batch_size for rollout in collector] == [(3, 2)] * 3
     collector.update_policy_weights_(other)
     assert all(map(torch.equal, policy.parameters(), other.parameters()))
     collector.shutdown()

@@ -97,6 +97,7 @@ def test_a_step_that_broke_off_leaves_no_false_transition(fault, wrap):
     assert_all_happened(collector.next())
 
 
+@pytest.mark.slow
 def test_a_reset_that_a_worker_still_owes_is_no_transition():
     env = AsyncVectorEnv([Ring], shared_memory=False)
     collector = VectorCollector(env, greedy(lambda x: TABLE[x]), frames_per_batch=4)
@@ -183,10 +184,11 @@ def statistics(env):
         kept = [*env.get_attr("obs_rms"), *env.get_attr("return_rms")]
     else:
         kept = [env.env.obs_rms, env.return_rms]
-    return [np.hstack([each.mean, each.var, each.count]).tolist() for each in kept]
+    return [np.hstack([rms.mean, rms.var, rms.count]).tolist() for rms in kept]
 
 
 @pytest.mark.filterwarnings("error:the checkpoint")
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["vector", "parts", "workers"])
 def test_normalisers_are_saved_also_after_shutdown(where, tmp_path):
     first, second = (
@@ -224,6 +226,7 @@ def test_normalisers_of_another_environment():
         first.load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_a_normaliser_in_only_some_workers_is_refused():
     env = AsyncVectorEnv([lambda: wrappers.NormalizeReward(gyms.Drift()), gyms.Drift])
     with pytest.raises(ValueError, match="only some of the environment's workers"):

@@ -19,6 +19,8 @@ from tests.off_policy import add
 from torchrl_ext import FastCollectHook, ThrottledOptimizerHook, VectorCollector, explain
 from torchrl_ext.trace.tape import Tape
 
+pytestmark = pytest.mark.slow
+
 ROWS, ROLLOUTS = 12, 5
 
 
@@ -56,7 +58,8 @@ def collect(fast, make_env, make_policy, settings=None, between=lambda collector
         for weight in policy.parameters():
             weight.data.mul_(-0.9)
         between(collector)
-        said[:] = [collector.state_dict(), " ".join(str(explain(trainer)).split())]
+        if trainer.collected_frames >= ROWS * ROLLOUTS:
+            said[:] = [collector.state_dict(), " ".join(str(explain(trainer)).split())]
 
     trainer.register_op("post_steps", after_rollout)
     with warnings.catch_warnings():
@@ -75,12 +78,13 @@ def plain(value):
 
 
 def compare(*setup, **kwargs):
-    (stock, *theirs, _), (fast, *ours, said) = (collect(x, *setup, **kwargs) for x in (0, 1))
+    stock, *theirs, _ = collect(False, *setup, **kwargs)
+    fast, *ours, said = collect(True, *setup, **kwargs)
     torch.testing.assert_close(list(map(plain, ours)), list(map(plain, theirs)), atol=0, rtol=0)
     for got, expected in zip(fast, stock, strict=True):
         assert repr(got) == repr(expected) and got.names == expected.names
         torch.testing.assert_close(plain(got), plain(expected), atol=0, rtol=0, equal_nan=True)
-    ends = [(each["next", "terminated"], each["next", "truncated"]) for each in stock]
+    ends = [(rollout["next", "terminated"], rollout["next", "truncated"]) for rollout in stock]
     assert any((a & ~b).any() for a, b in ends) and any((b & ~a).any() for a, b in ends)
     return said
 
@@ -185,7 +189,7 @@ def test_statistics_that_other_processes_share_are_changed_under_their_lock():
     share = lambda collector: collector.env.transform[0].state_dict()  # noqa: E731
     assert "eagerly" not in compare(under(*setups.NORMALISED), noisy, between=share)
     share = lambda collector: [  # noqa: E731
-        each.share_memory_() for each in vars(collector.env.transform[0])["_loc"].values()
+        mean.share_memory_() for mean in vars(collector.env.transform[0])["_loc"].values()
     ]
     assert "lock is a" in compare(under(*setups.NORMALISED), noisy, between=share)
 
@@ -220,7 +224,7 @@ def test_a_checkpoint_loads_with_the_hook_or_without(tmp_path):
         assert trainer.collected_frames == tiny.ROWS
         trainer.train()
         weights.append(watch.weights(trainer))
-    assert all(torch.equal(each, weights[0]) for each in weights)
+    assert all(torch.equal(resumed, weights[0]) for resumed in weights)
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -25,7 +25,7 @@ from torchrl_ext import (
 )
 from torchrl_ext.collect import collector as collector_module
 
-pytestmark = pytest.mark.filterwarnings("error:.*(runs eagerly|spends a step)")
+pytestmark = [pytest.mark.filterwarnings("error:.*(runs eagerly|spends a step)"), pytest.mark.slow]
 
 
 def plain_loop(env, choose, length):
@@ -36,7 +36,9 @@ def plain_loop(env, choose, length):
     while min(map(len, rows)) < length:
         after, *rest, _ = env.step(choose(torch.from_numpy(seen)).numpy())
         for n in np.flatnonzero(~over):
-            rows[n].append(np.hstack([seen[n].ravel(), after[n].ravel(), *(x[n] for x in rest)]))
+            rows[n].append(
+                np.hstack([seen[n].ravel(), after[n].ravel(), *(signal[n] for signal in rest)])
+            )
         seen, over = after.copy(), rest[1] | rest[2]
     return torch.tensor(np.array([row[:length] for row in rows])).float()
 
@@ -121,7 +123,7 @@ def steps_made(env):
 
 
 @pytest.mark.parametrize("rows", [2, 14])
-def test_off_policy_nothing_is_dropped_however_the_weights_change_or_the_lead_grows(
+def test_off_policy_nothing_is_dropped_however_the_weights_change_or_the_backlog_grows(
     rows, monkeypatch
 ):
     monkeypatch.setattr(collector_module, "LONG_BACKLOG", 30)
@@ -137,7 +139,7 @@ def test_off_policy_nothing_is_dropped_however_the_weights_change_or_the_lead_gr
     assert stats["dropped_frames"] == 0
 
 
-def test_a_run_that_has_not_said_what_it_is_keeps_its_lead_and_is_told_of_old_log_probabilities():
+def test_a_run_that_has_not_said_what_it_is_keeps_its_backlog_and_is_told_of_old_log_probs():
     collector = VectorCollector(uneven(), gyms.policy(), frames_per_batch=14)
     collector.next()
     with pytest.warns(UserWarning, match="on_policy=True. Otherwise say on_policy=False"):
@@ -179,7 +181,7 @@ def test_the_throttle_says_that_a_run_is_off_policy():
     assert seen == [False] * 4 and trainer.collector.stats()["dropped_frames"] == 0
 
 
-def test_a_lead_outlives_a_new_policy_unless_that_writes_other_entries():
+def test_a_backlog_outlives_a_new_policy_unless_that_writes_other_entries():
     collector = VectorCollector(uneven(), gyms.policy(), frames_per_batch=14, on_policy=False)
     collector.next()
     collector.policy = gyms.policy()

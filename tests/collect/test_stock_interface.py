@@ -50,7 +50,7 @@ def test_the_stock_ways_to_give_an_environment_and_a_policy(given):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda make: make(), lambda make: make, EnvCreator, lambda x: [x]]
+    "wrap", [lambda make: make(), lambda make: make, EnvCreator, lambda make: [make]]
 )
 def test_the_stock_ways_to_give_a_torchrl_environment(wrap):
     def make():
@@ -66,6 +66,7 @@ def test_the_stock_ways_to_give_a_torchrl_environment(wrap):
     assert type(fast) is not Collector
 
 
+@pytest.mark.slow
 def test_a_factory_for_workers_is_left_to_them():
     settings = {"frames_per_batch": 4, "num_collectors": 1, "sync": True}
     collector = VectorCollector(partial(tiny.Walk, 0), tiny.make_actor(), **settings)
@@ -107,7 +108,9 @@ def test_a_setting_is_followed_as_the_stock_collector_follows_it(name, when):
         torch.manual_seed(1)
         runs.append([collector.next()])
         setattr(collector, name, SETTINGS[name])
-        runs[-1] += filter(lambda x: x is not None, [collector.next(), collector.next()])
+        runs[-1] += filter(
+            lambda rollout: rollout is not None, [collector.next(), collector.next()]
+        )
     for got, expected in zip(*runs, strict=True):
         assert_same(got, expected)
 
@@ -182,7 +185,7 @@ def test_reset_starts_new_episodes_with_a_new_state(index, fresh):
     assert_same(collector.fake_tensordict(), collector.next().zero_())
     collector.reset(index)
     first = collector.next()[:, 0]
-    assert [part.age for part in env.envs] == [2 if each else 4 for each in fresh]
+    assert [part.age for part in env.envs] == [2 if is_new else 4 for is_new in fresh]
     signs = first["is_init"][:, 0], first[IDS] >= 3, first["episode_reward"][:, 0] == 0
     assert [sign.tolist() for sign in (*signs, first["sum"][:, 0] == 0.5)] == [fresh] * 4
 
