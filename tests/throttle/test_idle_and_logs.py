@@ -14,7 +14,7 @@ from tests import tiny
 from tests.off_policy import ANNEALING, STOCK, Logs, Run, Steer, add, make_trainer
 from tests.oracles import close
 from torchrl_ext import ThrottledOptimizerHook as Throttle
-from torchrl_ext.throttle import tally
+from torchrl_ext.fixes import log_history
 
 
 class Counting(Collector):
@@ -116,7 +116,7 @@ def test_logs():
 
 
 def test_the_trainer_s_log_history_stops_growing(monkeypatch):
-    monkeypatch.setattr(tally, "LOG_HISTORY", 5)
+    monkeypatch.setattr(log_history, "KEPT_VALUES", 5)
     trainer = make_trainer(frames=40, rollout=1, envs=0)
     add(trainer, Throttle(train_freq=1)).train()
     history = trainer._log_dict  # noqa: SLF001

@@ -230,7 +230,7 @@ def test_format_1():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 2}, "format 2"),
+        ({"format_version": 3}, "format 3"),
         ({"updates": -1}, "'updates'"),
         ({"transitions": 2.5}, "'transitions'"),
         ({"surplus": None}, "'surplus'"),

@@ -22,8 +22,6 @@ from torchrl_ext.ratio.target_kl import TargetKLHook
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.late_edits import ops_after_storing
 from torchrl_ext.rules.target_timing import Period
-from torchrl_ext.throttle.distributed.background import background_of
-from torchrl_ext.throttle.plan import TallyPlan
 from torchrl_ext.update.hook import UpdatePlan
 from torchrl_ext.value.estimate import is_stock
 from torchrl_ext.value.fast_gae import FastGAE
@@ -59,8 +57,8 @@ def eager_reasons(loop: Forecast) -> dict[str, str | None]:
 
 
 def _rollout(loop: Forecast) -> str:
-    if (background := background_of(loop.facts)) and loop.schedule:
-        ahead = amount(background.tolerance(loop.schedule), "updates")
+    if loop.pacing.tolerance:
+        ahead = amount(loop.pacing.tolerance, "updates")
         return f"collected in the background, at most {ahead} ahead"
     if loop.trainer.async_collection:
         return "collected in the background"
@@ -147,15 +145,8 @@ def _updates(loop: Forecast) -> str:
 
 
 def _how_many_updates(loop: Forecast) -> str:
-    plan = loop.plan_of(TallyPlan)
-    if plan and plan.tally.throttle and (schedule := loop.schedule):
-        text = f"{amount(schedule.updates_per_transition, 'updates')} per transition"
-        if loop.updates is not None:
-            text = f"{amount(loop.updates, 'updates')} per rollout ({text})"
-        text += f", after the first {amount(schedule.learning_starts, 'transitions')}"
-        if plan.tally.throttle.budget.is_limited:
-            text += ", as far as the time budget allows"
-        return text
+    if loop.pacing.description:
+        return loop.pacing.description
     if loop.trainer.async_collection:
         return "as many as the machine has time for"
     if loop.updates is None:

@@ -6,16 +6,10 @@ A finding's fix is often to register a hook. That is bad advice if the hook woul
 from collections.abc import Callable
 
 from torchrl_ext.common.findings import Finding, Refusal
-from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.plans import Interval, Plan
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.table import broken_rules
-from torchrl_ext.throttle.budget import TimeBudget
-from torchrl_ext.throttle.distributed.workers import workers_of
-from torchrl_ext.throttle.plan import plan_pacing
-from torchrl_ext.throttle.schedule import UpdateSchedule
-from torchrl_ext.throttle.throttle import Rate
-from torchrl_ext.throttle.timeline import Timeline
+from torchrl_ext.throttle.plan import plan_trial
 from torchrl_ext.value.plan import Timing, plan_values
 
 
@@ -31,20 +25,13 @@ def refusal_of(loop: Forecast, hook: str) -> Finding | None:
     return None
 
 
-def _rate(facts: Facts) -> Rate:
-    schedule = UpdateSchedule(train_freq=1, learning_starts=facts.warm_up)
-    return Rate(schedule, False, TimeBudget(1, lambda: 0))
-
-
 def _throttle(loop: Forecast) -> Plan:
-    if loop.trainer.async_collection:
-        workers_of(loop.facts)
-    return plan_pacing(loop.facts, Timeline(), _rate(loop.facts), loop.pacing.interval)
+    return plan_trial(loop.facts, throttled=True, interval=loop.pacing.interval)
 
 
 def _target_sync(loop: Forecast) -> Plan:
-    rate = None if loop.schedule is None else _rate(loop.facts)
-    return plan_pacing(loop.facts, Timeline(), rate, Interval(1, "updates"))
+    throttled = loop.schedule is not None
+    return plan_trial(loop.facts, throttled=throttled, interval=Interval(1, "updates"))
 
 
 _PLANNERS: dict[str, Callable[[Forecast], Plan]] = {

@@ -15,7 +15,7 @@ from multiprocessing.synchronize import Condition, Event, Lock, RLock
 
 from torchrl_ext.host.processes import is_held_here, semaphore_of
 
-FIX = "the locks that a dead worker held are freed, so that train() raises and does not hang."
+FIX = "The locks that a dead worker held are freed, so that train() raises and does not hang."
 
 TIMEOUT_SECONDS = 1.0  # another process that holds a lock for longer is taken to be lost
 

@@ -8,7 +8,7 @@ from torchrl.trainers import Trainer
 
 from torchrl_ext.host.trainers import trim_log_history
 
-FIX = "the trainer keeps only its latest logged values in memory."
+FIX = "The trainer keeps only its latest logged values in memory."
 
 KEPT_VALUES = 1000  # of each log; far more than early stopping or a progress bar looks back
 

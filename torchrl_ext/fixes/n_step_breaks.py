@@ -15,7 +15,7 @@ from torchrl_ext.fixes.n_step_termination import trajectory_ids
 from torchrl_ext.host.buffers import held_back_rows
 from torchrl_ext.loop.n_step import NStep
 
-FIX = "the step before a reset is marked as truncated, so that no n-step return runs across it."
+FIX = "The step before a reset is marked as truncated, so that no n-step return runs across it."
 
 
 class BreakFinder:

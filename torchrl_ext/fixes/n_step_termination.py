@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchrl_ext.common.rollouts import DONE, TRAJ_IDS, next_key, one_per_row, real_rows
 
-FIX = "n-step returns that end in a termination are marked as terminated."
+FIX = "An n-step return that ends in a termination is marked as terminated."
 
 STEPS = "steps_to_next_obs"
 """The key under which ``MultiStep`` writes the length of each row's window."""

@@ -14,7 +14,7 @@ from torchrl_ext.loop.edits import Add, Edit, in_place_of
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.replay import Replay
 
-FIX = "the buffer's priorities follow every update, also under a stepper."
+FIX = "The buffer's priorities follow every update, also under a stepper."
 
 
 def priority_edits(

@@ -1,135 +1,157 @@
-"""Decide how many updates follow each rollout."""
+"""Decide how many updates follow each rollout. The trainer's own loop makes them.
+
+Beside the ops of ``pacer.Pacer``, there are these::
+
+    pre_optim_steps    set_steps    optim_steps_per_batch = updates due - updates served
+    post_steps_log     logs         the totals
+
+What is owed is always the difference of two running totals, so no batching or restart shifts it.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from tensordict import TensorDictBase
 
 from torchrl_ext.common.findings import warn
-from torchrl_ext.loop.edits import Add, Call, Edit, Override, in_place_of
+from torchrl_ext.loop.edits import Override
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.replay import is_remote, transitions_in_a_row
+from torchrl_ext.loop.plans import Interval
 from torchrl_ext.throttle.budget import TimeBudget
-from torchrl_ext.throttle.distributed.background import background_of
-from torchrl_ext.throttle.distributed.ray_actors import RemoteStore
+from torchrl_ext.throttle.counters import Counters, Groups
+from torchrl_ext.throttle.counting import CountRollout
+from torchrl_ext.throttle.pacer import Pacer
 from torchrl_ext.throttle.schedule import UpdateSchedule
-from torchrl_ext.throttle.store import TransitionStore
-from torchrl_ext.throttle.timeline import Timeline
-
-Store = TransitionStore | RemoteStore
+from torchrl_ext.throttle.targets import Targets
 
 
-class Rate(NamedTuple):
+@dataclass
+class Rate:
     """What a ``ThrottledOptimizerHook`` asks for."""
 
     schedule: UpdateSchedule
-    counts_samples: bool
-    budget: TimeBudget
+    budget: TimeBudget = field(default_factory=TimeBudget)
+    groups: Groups | None = None
+    """What has fallen due so far, if the schedule's unit is not transitions."""
+    counts_samples: bool = False
+    """Whether it was given as ``samples_per_insert``."""
+    is_new: bool = True
+    """Whether the run's past, if it has one, was without this schedule."""
 
 
-class Throttle:
-    """Tells the trainer's own loop how many updates to make after each rollout."""
+class Throttle(Pacer):
+    """A pacer that also tells the trainer how many updates to make.
 
-    def __init__(self, facts: Facts, timeline: Timeline, store: Store, rate: Rate) -> None:
-        self._facts, self._timeline, self.store, self.budget = facts, timeline, store, rate.budget
-        self._rows_unchecked, self._due = rate.counts_samples, 0
-        self._is_starved = False
-        self._steps = Override(facts.trainer, "optim_steps_per_batch")
-        self._epochs = Override(facts.trainer, "num_epochs")
-        background = background_of(facts)
-        self._dispatcher = None if background is None else background.dispatcher
+    Args:
+        rate: The schedule, and the time budget.
+        can_sample: Says whether the buffer can give a minibatch yet.
+        more_logs: Gives values to log beside the totals.
+    """
 
-    def edits(self) -> list[Edit]:
-        edits: list[Edit] = [self._steps, self._epochs, Call(end=self._end)]
-        if self._facts.remote_learner:
-            return edits
-        # The stock sample ends the updates when its sampler runs out.
-        assert self._facts.replay is not None
-        edits += in_place_of(self._facts.samples[0], self._facts.replay.sample)
-        edits.append(Add("pre_optim_steps", self._plan_burst, first=True))
-        if self._facts.own_ops("pre_optim_steps"):  # they may read the numbers, but not change them
-            edits += [Add("pre_optim_steps", x) for x in (self._impose_burst, self.budget.waited)]
-        if self.budget.is_limited:
-            edits.append(Add("process_optim_batch", self._end_skipped_burst, first=True))
-        return [*edits, Add("post_steps_log", self.logs, first=True)]
+    def __init__(
+        self,
+        facts: Facts,
+        counters: Counters,
+        count_rollout: CountRollout,
+        targets: Targets,
+        interval: Interval | None,
+        rate: Rate,
+        can_sample: Callable[[], bool],
+        more_logs: Callable[[], dict[str, float]],
+    ) -> None:
+        super().__init__(facts, counters, count_rollout, targets, interval)
+        self._rate, self._can_sample, self._more_logs = rate, can_sample, more_logs
+        self._due = rate.groups or rate.schedule
+        self._learning_starts, self.budget = rate.schedule.learning_starts, rate.budget
+        self.steps_override = Override(facts.trainer, "optim_steps_per_batch")
+        self.epochs_override = Override(facts.trainer, "num_epochs")
+        self._steps, self._is_starved = 0, False
 
-    def start(self, on_skip: Callable[[], None]) -> None:
-        self._on_skip = on_skip
-        self.budget.start()
-
-    def _plan_burst(self) -> None:
-        self._due = self.steps_due()
-        self._impose_burst()
-
-    def _impose_burst(self) -> None:
-        self._steps.set(self._due)
-        self._epochs.set(1)
+    def updates_owed(self, transitions: int) -> int:
+        """Return the updates that are due after so many transitions, and not yet made."""
+        return self._due.updates_due(transitions) - self.counters.served
 
     def steps_due(self) -> int:
-        timeline = self._timeline
+        """Return the updates to make now. They wait while the buffer is too small to sample."""
+        transitions = self.counters.transitions
         self.budget.waited()
-        if timeline.transitions <= timeline.learning_starts:
+        if transitions <= self._learning_starts:
             self.budget.forfeit()
-        is_due = timeline.updates_owed() > 0
-        self._is_starved = is_due and not self.store.can_sample()
-        if not is_due or self._is_starved:
+        owed = self.updates_owed(transitions)
+        self._is_starved = owed > 0 and not self._can_sample()
+        if owed <= 0 or self._is_starved:
             return 0
-        if self._rows_unchecked:
-            self._check_rows_are_transitions()
-        self._keep_to_budget()
-        return timeline.updates_owed()
+        return self._keep_to_budget() if self.budget.is_limited else owed
 
-    def _check_rows_are_transitions(self) -> None:
-        self._rows_unchecked, size = False, transitions_in_a_row(self._facts.buffer)
-        if size > 1 and (is_remote(self._facts.buffer) or self._facts.buffer.storage.ndim == 1):
-            raise ValueError(
-                f"each row of the replay buffer holds {size} transitions, so samples_per_insert "
-                f"would be {size} times too high. Flatten rollouts before they are stored, or use "
-                "updates_per_transition."
-            )
+    def set_steps(self) -> None:
+        """Have the trainer make the updates that are due, in one epoch."""
+        self._steps = self.steps_due()
+        self.steps_override.set(self._steps)
+        self.epochs_override.set(1)
 
-    def updated(self) -> None:
+    def set_steps_again(self) -> None:
+        """Follow the user's ops at that stage, which may read the numbers but not change them."""
+        self.steps_override.set(self._steps)
+        self.epochs_override.set(1)
+        self.budget.waited()
+
+    def follow_update(self) -> None:
+        """Move the target, and charge the update to the time budget."""
+        super().follow_update()
         self.budget.updated()
         if self.budget.is_limited:
             self._keep_to_budget()
-        if self._dispatcher is not None:
-            self._dispatcher.updated()
 
-    def _end_skipped_burst(self, batch: TensorDictBase | None) -> None:
-        if not self._timeline.updates_owed():
+    def stop_if_skipped(self, rollout: TensorDictBase | None) -> None:
+        """End the epoch, in the way that a sampler does, once the budget has cancelled the rest."""
+        if not self.updates_owed(self.counters.transitions):
             raise StopIteration
 
-    def _keep_to_budget(self) -> None:
-        owed = self._timeline.updates_owed()
+    def logs(self, rollout: TensorDictBase | None = None) -> dict[str, float]:
+        """Return the totals and the rate achieved, for the trainer's logger."""
+        counters = self.counters
+        learning = counters.transitions - self._learning_starts
+        made = counters.updates - counters.surplus
+        logs = {
+            "throttle/transitions": counters.transitions,
+            "throttle/updates": counters.updates,
+            "throttle/updates_per_transition": made / learning if learning > 0 else 0.0,
+            "throttle/update_time_fraction": self.budget.share,
+            **self._more_logs(),
+        }
+        if self.budget.is_limited:
+            logs["throttle/skipped_updates"] = counters.skipped
+        return logs
+
+    def warn_if_starved(self) -> None:
+        """Say, as training ends, if updates are still waiting for the buffer."""
+        if self._is_starved:
+            warn(
+                f"training ended with {self.updates_owed(self.counters.transitions)} updates due, "
+                "because the replay buffer could not yet give a minibatch. Check its size and its "
+                "sampler against the batch size."
+            )
+
+    def _count_the_past(self) -> None:
+        """A new schedule counts from here, and owes nothing for the past."""
+        super()._count_the_past()
+        if self._rate.is_new:
+            if self._rate.groups is not None:
+                self._rate.groups.start_at(self._rate.schedule, self.counters.transitions)
+            self.counters.surplus -= self.updates_owed(self.counters.transitions)
+
+    def _keep_to_budget(self) -> int:
+        """Cancel the updates that are owed if the budget is spent. Return those that remain."""
+        owed = self.updates_owed(self.counters.transitions)
         if not owed:
             self.budget.forfeit()
         elif self.budget.is_spent:
-            self._timeline.skipped += owed
-            self._on_skip()
+            self.counters.skipped += owed
+            self._sync_if_due()
+            return 0
+        return owed
 
-    def logs(self, batch: TensorDictBase | None) -> dict[str, float]:
-        timeline = self._timeline
-        learning = timeline.transitions - timeline.learning_starts
-        made = timeline.updates - timeline.surplus
-        logs = {
-            "throttle/transitions": timeline.transitions,
-            "throttle/updates": timeline.updates,
-            "throttle/updates_per_transition": made / learning if learning > 0 else 0.0,
-            "throttle/update_time_fraction": self.budget.share,
-        }
-        if self.budget.is_limited:
-            logs["throttle/skipped_updates"] = timeline.skipped
-        if self._dispatcher is not None:
-            logs["throttle/learner_wait_seconds"] = self._dispatcher.learner_wait
-            logs["throttle/collector_wait_seconds"] = self._dispatcher.collector_wait
-        return logs
-
-    def _end(self) -> None:
-        if self._dispatcher is not None:
-            self._dispatcher.stop()
-        owed = self._timeline.updates_owed()
-        if owed > 0 and self._is_starved:
-            warn(
-                f"training ended with {owed} updates due, because the replay buffer could not "
-                "yet give a minibatch. Check its size and its sampler against the batch size."
-            )
+    def _finished_transitions(self, more_updates: int) -> int:
+        """The transitions before the one at which the next update falls due."""
+        next_update = self._due.transition_of(self.counters.served + more_updates + 1)
+        return int(min(self.counters.transitions, next_update - 1))

@@ -1,4 +1,8 @@
-"""Have one of a collector's workers put one rollout into the replay buffer."""
+"""Have one of a collector's workers put one rollout into the replay buffer.
+
+TorchRL's collectors run all their workers freely once they are started. These classes give the
+``dispatcher`` one rollout at a time from a thread, from processes or from Ray actors.
+"""
 
 import contextlib
 import importlib
@@ -23,11 +27,12 @@ POLL_SECONDS = 0.25  # how soon a blocked wait notices a dead worker, or the end
 
 
 class Workers:
-    """``collect`` blocks, and is called from as many threads as there are workers."""
+    """A collector's workers. :meth:`collect` is called from as many threads as there are."""
 
     count = 1
     are_remote = True
-    rollout: int
+    """Whether they run in other processes."""
+    rollout_size: int
     """The transitions that one call stores."""
 
     def __init__(self, collector: BaseCollector) -> None:
@@ -35,12 +40,18 @@ class Workers:
         self.stopping = threading.Event()
 
     def collect(self, slot: int, random: bool) -> None:
+        """Have a worker store one rollout, and wait for that.
+
+        Args:
+            slot: The calling thread's number, from 0 to ``count - 1``.
+            random: Whether the actions are to be random, for workers that do not know that.
+        """
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Called once, from the trainer's thread, before any collection."""
-        if self.are_remote:  # a worker rounds its share up to a multiple of its environments
-            self.rollout = max(self._collector.get_distant_attr("requested_frames_per_batch"))
+        """Get ready. It is called once, from the trainer's thread, before any collection."""
+        # A worker rounds its share up to a multiple of its environments.
+        self.rollout_size = max(self._collector.get_distant_attr("requested_frames_per_batch"))
 
     def check_alive(self) -> None:
         """Raise if a worker has died and ``collect`` may not notice."""
@@ -53,11 +64,13 @@ class Workers:
 
 
 class InThread(Workers):
+    """A ``Collector``, which runs in the dispatcher's thread."""
+
     are_remote = False
 
     def __init__(self, collector: Collector) -> None:
         super().__init__(collector)
-        self.rollout = collector.requested_frames_per_batch
+        self.rollout_size = collector.requested_frames_per_batch
         self._rollouts = collector.iterator()
 
     def prepare(self) -> None:
@@ -75,23 +88,25 @@ class InThread(Workers):
 
 
 class InProcesses(Workers):
+    """The processes of a ``MultiSyncCollector`` or a ``MultiAsyncCollector``."""
+
     def __init__(self, collector: MultiCollector) -> None:
         super().__init__(collector)
         self.count = collector.num_workers
-        sizes = {collector.frames_per_batch_worker(worker_idx=n) for n in range(self.count)}
+        sizes = {collector.frames_per_batch_worker(worker_idx=index) for index in range(self.count)}
         if len(sizes) > 1:
             raise Refusal(
                 f"the workers' rollouts have different sizes, {sorted(sizes)}",
                 fix="Give the collector one number as frames_per_batch.",
             )
-        [self.rollout] = sizes
+        [self.rollout_size] = sizes
         self._idle = list(range(self.count))
 
     def collect(self, slot: int, random: bool) -> None:
         collector = self._collector
         try:
             request_rollout(collector, self._idle.pop(), random)
-        except OSError:
+        except OSError:  # a dead worker's pipe is closed, and its exit code says more
             self.check_alive()
             raise
         while not self.stopping.is_set():
@@ -121,10 +136,13 @@ class InProcesses(Workers):
 
 
 class OnRay(Workers):
+    """The actors of a ``RayCollector``."""
+
     def __init__(self, collector: BaseCollector) -> None:
         super().__init__(collector)
-        self.count, self.rollout = collector.num_collectors, collector.frames_per_batch
-        self.rollout //= 1 if is_unsynchronised(collector) else self.count
+        self.count, self.rollout_size = collector.num_collectors, collector.frames_per_batch
+        if not is_unsynchronised(collector):  # its workers then share one batch
+            self.rollout_size //= self.count
 
     def collect(self, slot: int, random: bool) -> None:
         ray = importlib.import_module("ray")
@@ -136,6 +154,7 @@ class OnRay(Workers):
 
 
 def workers_of(facts: Facts) -> Workers:
+    """Return the workers of the trainer's collector, or refuse one that cannot be made to wait."""
     collector = facts.collector
     if facts.owned is None:
         raise Refusal(
