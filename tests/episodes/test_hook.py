@@ -1,6 +1,7 @@
 """EpisodeStatsHook reports what the simulator itself paid, however the rewards change after it."""
 
 import copy
+import re
 import tempfile
 import warnings
 from functools import partial
@@ -526,7 +527,31 @@ def test_the_logger_gets_every_episode_and_the_bar_their_mean(capsys):
     stats = run(wrapped(), frames=12, logger=logger, log_interval=10**6, progress_bar=True)
     assert logger.values["episode/return"] == [3, 6, 10] == stats.returns
     assert logger.values["episode/length"] == [2, 3, 4]
-    assert "episode/mean_length: 3.0000, episode/mean_return: 6.3333" in capsys.readouterr().err
+    assert "\rlength: 3, return: 6.3333: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "make",
+    [tiny.ppo_trainer, partial(tiny.ppo_trainer, telemetry="minimal"), make_trainer],
+    ids=["PPO", "PPO with few logs", "DQN"],
+)
+def test_the_bar_loses_torchrl_s_step_statistics_and_keeps_the_user_s(make, capsys):
+    env = tiny.Walk().append_transform(envs.RewardSum())
+    trainer = make(env=env, progress_bar=True, enable_logging=True)
+    trainer.register_op("pre_steps_log", lambda rollout: {"mine": 7, "log_pbar": True})
+    add(trainer, ext.EpisodeStatsHook()).train()
+    last_bar = capsys.readouterr().err.split("\r")[-1]
+    assert re.match(r"length: \d, mine: 7, return: \S+: 100%", last_bar)
+
+
+@pytest.mark.parametrize(("seconds", "printed"), [(1e-9, [0, 1]), (3600, [1]), (None, [])])
+def test_without_a_bar_it_prints_a_line_now_and_then_and_at_the_end(seconds, printed, capsys):
+    lines = [
+        "6 of 12 frames, 2 episodes: return 4.50, length 2",
+        "12 of 12 frames, 3 episodes: return 6.33, length 3",
+    ]
+    add(make_trainer(env=wrapped(), frames=12), ext.EpisodeStatsHook(print_every=seconds)).train()
+    assert capsys.readouterr().err.splitlines() == [lines[index] for index in printed]
 
 
 def test_it_survives_a_resume(tmp_path):

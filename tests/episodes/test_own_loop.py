@@ -57,6 +57,8 @@ def test_a_collector_with_workers(kind):
 
 
 def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match="print_every must be"):
+        ext.EpisodeStatsHook(print_every=0)
     stats, trainer = ext.EpisodeStatsHook(), make_trainer()
     with pytest.raises(TypeError, match="needs a TorchRL collector"), stats.watch(trainer):
         pass

@@ -9,7 +9,7 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import ParallelEnv, StepCounter
 
 from tests import gyms, tiny
-from torchrl_ext.common.taps import Taps
+from torchrl_ext.common.interceptors import Interceptors
 from torchrl_ext.episodes.mailbox import Episode, Mailbox
 from torchrl_ext.host.environments import RESETS, STEP
 from torchrl_ext.host.workers import call_in_workers, has_started
@@ -50,11 +50,11 @@ def test_a_step_reaches_the_base_environment_and_an_end_a_reset_with_its_flags(r
         calls.append(tensordict.get("_reset", None))
         return method(tensordict, *args, **kwargs)
 
-    env, taps, calls = WALK().append_transform(StepCounter(1)), Taps(), []
+    env, interceptors, calls = WALK().append_transform(StepCounter(1)), Interceptors(), []
     env._torchrl_native_autoreset = resets_itself  # noqa: SLF001
     start = env.rand_action(env.reset())
-    taps.add(env.base_env, STEP, note)
-    taps.add(env, RESETS[resets_itself], note)
+    interceptors.add(env.base_env, STEP, note)
+    interceptors.add(env, RESETS[resets_itself], note)
     env.step_and_maybe_reset(start)
     assert len(calls) == 2 and calls[0] is None and calls[1].all()
 

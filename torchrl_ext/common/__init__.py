@@ -1,1 +1,1 @@
-"""What needs no trainer: keys and rows, networks, arguments and findings."""
+"""Small tools that every feature uses, and that know nothing of trainers."""

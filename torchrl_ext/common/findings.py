@@ -1,6 +1,11 @@
-"""What is wrong with a setup, in the one form that errors, warnings and ``explain`` share."""
+"""What is wrong with a setup, in the one form that errors, warnings and ``explain`` share.
+
+The rules and the loop check make a ``Finding``. A hook that cannot work with a trainer raises a
+``Refusal``, which ``explain`` catches and lists among the findings.
+"""
 
 import inspect
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Literal
@@ -10,13 +15,24 @@ from torchrl_ext.common.origins import PYTHON, TORCH, package_of
 Severity = Literal["wrong", "unusual"]
 """A hook refuses what would give a wrong result, and warns of what is unusual but may be meant."""
 
+_LIBRARIES = TORCH | PYTHON
+
 already_said: list[str] = []
 """What ``explain`` printed about the trainer that is running. No warning repeats it."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A cause, what it does to training, and the fix. ``label`` names a cause that is long."""
+    """A probable mistake in a setup.
+
+    Attributes:
+        cause: What is wrong.
+        consequence: What that does to training.
+        fix: What to change.
+        label: A short name, if ``cause`` is a whole sentence.
+        evidence: What shows it in this setup.
+        severity: ``"wrong"``, or ``"unusual"`` for what may be meant.
+    """
 
     cause: str
     consequence: str
@@ -27,7 +43,7 @@ class Finding:
 
     @property
     def trap(self) -> str:
-        """Its short name."""
+        """Its short name, which is what a hook's ``ignore=`` takes."""
         return self.label or self.cause
 
     def __str__(self) -> str:
@@ -36,14 +52,19 @@ class Finding:
 
 
 class Refusal(ValueError):
-    """Raised for a setup that cannot work."""
+    """Raised for a setup that cannot work. It reads "<cause>, so <so>. <fix>".
+
+    Args:
+        cause: What is wrong, with no full stop.
+        so: What would follow from it, with no full stop.
+        fix: What to change, in whole sentences.
+    """
 
     def __init__(self, cause: str, so: str = "", fix: str = "") -> None:
         super().__init__(cause, so, fix)
         self._problem = f"{cause}, so {so}." if so else f"{cause}."
-        self.finding = Finding(
-            cause, f"train() will raise: {self._problem}", fix, "refused by a hook"
-        )
+        consequence = f"train() will raise: {self._problem}"
+        self.finding = Finding(cause, consequence, fix, label="refused by a hook")
 
     def __str__(self) -> str:
         return f"{self._problem} {self.finding.fix}"
@@ -53,10 +74,9 @@ def warn(message: str) -> None:
     """Warn at the user's own line that led here, such as their call of ``train()``."""
     if any(text in message for text in already_said):
         return
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_back and package_of(frame.f_globals.get("__name__")) in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
+    level = 0
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        level += 1
+        if package_of(frame.f_globals.get("__name__")) not in _LIBRARIES:
+            break
     warnings.warn(message, stacklevel=level)
-
-
-_LIBRARIES = TORCH | PYTHON

@@ -1,4 +1,4 @@
-"""Tell what a policy or a critic is made of, and switch its mode."""
+"""Tell what a policy or a critic is made of, and switch it to evaluation mode."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,14 +11,17 @@ from torch import nn
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def is_recurrent(critic: nn.Module | None) -> bool:
-    """TorchRL's LSTM, GRU and transformer modules all read ``is_init``."""
-    return "is_init" in getattr(critic, "in_keys", ())
+def is_recurrent(network: nn.Module | None) -> bool:
+    """Whether it reads ``is_init``, as TorchRL's LSTM, GRU and transformer modules all do."""
+    return "is_init" in getattr(network, "in_keys", ())
 
 
 @contextlib.contextmanager
 def evaluating(network: nn.Module) -> Iterator[list[nn.Module]]:
-    """Turn off dropout and batch statistics for a while, and yield the network's modules."""
+    """Turn off dropout and batch statistics for a while, and yield the network's modules.
+
+    Unlike ``eval()`` and ``train()``, this gives each module its own mode back.
+    """
     modules = list(network.modules())
     # cuDNN cannot differentiate through an RNN in evaluation mode.
     exempt = nn.RNNBase if torch.is_grad_enabled() else ()
@@ -41,16 +44,23 @@ def _set_training(modules: list[nn.Module], mode: bool) -> None:
 
 
 def modules_of(part: object) -> list[nn.Module]:
-    """A torch module and all those within it. Anything else has none."""
+    """Return a torch module and all those within it. Anything else has none."""
     return list(part.modules()) if isinstance(part, nn.Module) else []
 
 
 def heads(policy: object) -> list[ProbabilisticTensorDictModule]:
+    """Return the modules of a policy that turn its outputs into a distribution of actions."""
     return [part for part in modules_of(policy) if isinstance(part, ProbabilisticTensorDictModule)]
 
 
 def state_keys(network: nn.Module | None) -> dict[NestedKey, NestedKey]:
     """Map each recurrent state that a network reads to the key under which it writes the next."""
-    pairs = {key: unravel_key(("next", key)) for key in getattr(network, "in_keys", ())}
-    written = {key for part in modules_of(network) for key in getattr(part, "out_keys", ())}
-    return {key: following for key, following in pairs.items() if following in written}
+    written: set[NestedKey] = set()
+    for module in modules_of(network):
+        written.update(getattr(module, "out_keys", ()))
+    states = {}
+    for key in getattr(network, "in_keys", ()):
+        next_state = unravel_key(("next", key))
+        if next_state in written:
+            states[key] = next_state
+    return states

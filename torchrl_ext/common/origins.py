@@ -14,7 +14,9 @@ TORCH = TORCHRL | {"torch", "tensordict", "pyvers"}
 GYMNASIUM = frozenset({"gymnasium"})
 PYTHON = sys.stdlib_module_names
 
-_CONFIRMED: dict[int, object] = {}  # stock methods, which are asked about at every update
+# The methods that have been found to be a library's, by id, since they are asked about at every
+# update. Holding them keeps their ids from being reused.
+_LIBRARY_METHODS: dict[int, object] = {}
 
 
 def package_of(module: object) -> str:
@@ -40,17 +42,34 @@ def is_library_code(code: object, packages: Set[str] = TORCH) -> bool:
     return package_of(wrapper) in packages and package_of(wrapped) in packages
 
 
+def derives_from(instance: object, package: str) -> bool:
+    """Whether ``package`` defines the class of ``instance``, or a base of it.
+
+    This needs no import of an optional package, and recognises classes that are made at run time.
+    """
+    return any(package_of(base.__module__) == package for base in type(instance).__mro__)
+
+
 def is_stock_function(function: object) -> bool:
     """Whether this is a function or method of torch, TensorDict, TorchRL or this package."""
     return hasattr(function, "__name__") and is_library_code(function)
 
 
 def overridden(owner: object, *names: str) -> str | None:
-    """Name a method of ``owner`` that a subclass, an assignment or a patch has replaced."""
+    """Name one of these methods that a subclass, an assignment or a patch has replaced.
+
+    Args:
+        owner: A library's object or class.
+        names: Methods of it.
+
+    Returns:
+        The first such as ``"Class.method"``, or None if all are still a library's.
+    """
     cls, assigned = (owner, ()) if isinstance(owner, type) else (type(owner), vars(owner))
     for name in names:
         method = getattr(cls, name, None)  # another release may lack it
-        if name in assigned or not (id(method) in _CONFIRMED or is_library_code(method)):
+        is_librarys = id(method) in _LIBRARY_METHODS or is_library_code(method)
+        if name in assigned or not is_librarys:
             return f"{cls.__name__}.{name}"
-        _CONFIRMED[id(method)] = method
+        _LIBRARY_METHODS[id(method)] = method
     return None

@@ -1,4 +1,8 @@
-"""The keys and the rows of a rollout."""
+"""The keys and the rows of a rollout.
+
+A row is one element of a TensorDict's batch, and so one transition. A collector with
+``split_trajs=True`` adds rows of padding, and marks the real ones under ``MASK``.
+"""
 
 from typing import cast
 
@@ -12,26 +16,29 @@ MASK = ("collector", "mask")
 TRAJ_IDS = ("collector", "traj_ids")
 
 
-def path_of(key: NestedKey) -> tuple[str, ...]:
-    return (key,) if isinstance(key, str) else cast("tuple[str, ...]", tuple(key))
+def path_of(key: NestedKey) -> Key:
+    """Return a key as a tuple, also if it is a string."""
+    return (key,) if isinstance(key, str) else cast(Key, tuple(key))
 
 
 def key_name(key: NestedKey) -> str:
+    """Write a key for a message or a log: ``next.reward``."""
     return ".".join(path_of(key))
 
 
-def next_key(key: NestedKey) -> tuple[str, ...]:
+def next_key(key: NestedKey) -> Key:
+    """Return where a rollout has the value of ``key`` after each step."""
     return ("next", *path_of(key))
 
 
 def real_rows(data: TensorDictBase) -> Tensor | None:
-    """Mark the rows that the collector did not add as padding. None if it marks none."""
+    """Return the mask of the rows that are not padding, of shape ``data.batch_size``, or None."""
     mask = data.get(MASK, None)
     return None if mask is None else one_per_row(mask, data).bool()
 
 
 def flat_rows(data: TensorDictBase) -> TensorDictBase:
-    """The rows that are not padding, in one dimension."""
+    """Return the rows that are not padding, in one dimension. It may be ``data`` itself."""
     real = real_rows(data)
     if real is not None:
         return data[real]
@@ -39,18 +46,23 @@ def flat_rows(data: TensorDictBase) -> TensorDictBase:
 
 
 def count_rows(data: TensorDictBase) -> int:
-    """The number of rows that are not padding."""
+    """Return the number of rows that are not padding."""
     real = real_rows(data)
     return data.numel() if real is None else int(real.sum())
 
 
 def truncate(rows: TensorDictBase, where: Tensor) -> TensorDictBase:
-    """Mark as truncated, in ``rows`` itself, those where the mask of their batch size is set."""
+    """Mark some of ``rows`` as done and truncated, in place, and return ``rows``.
+
+    ``where`` is a mask of shape ``rows.batch_size``. A flag that ``rows`` lacks is not added.
+    """
     for key in (DONE, next_key("truncated")):
-        if (flag := rows.get(key, None)) is not None:
-            rows.set(key, flag | where.reshape(*where.shape, 1).to(flag.device))
+        flag = rows.get(key, None)
+        if flag is not None:
+            rows.set(key, flag | where.unsqueeze(-1).to(flag.device))
     return rows
 
 
-def one_per_row(entry: Tensor, data: TensorDictBase) -> Tensor:
-    return entry if entry.ndim == data.batch_dims else entry.reshape(data.batch_size)
+def one_per_row(tensor: Tensor, data: TensorDictBase) -> Tensor:
+    """Give a tensor of shape ``[*data.batch_size, 1]``, such as a flag, the shape of the batch."""
+    return tensor if tensor.ndim == data.batch_dims else tensor.reshape(data.batch_size)

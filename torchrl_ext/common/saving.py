@@ -11,10 +11,14 @@ Progress = TypeVar("Progress")
 
 
 class Resumable(Generic[Progress]):
-    """Follows episodes, and can go on with them in another process. ``ResumeHook`` calls it."""
+    """Follows episodes, and can go on with them after a restart.
+
+    ``ResumeHook`` finds these among a collector's parts and the interceptors on their ``step``, and
+    saves each one's progress under the name of its class, which therefore cannot change.
+    """
 
     def progress(self) -> Progress:
-        """Where the episodes stand, as numbers, arrays, tensors and containers of those."""
+        """Return where the episodes stand, as numbers, arrays, tensors and containers of those."""
         raise NotImplementedError
 
     def go_on(self, progress: Progress) -> None:
@@ -32,22 +36,26 @@ class Rows(TypedDict):
 
 
 def rows_state(rows: TensorDictBase) -> Rows:
-    """Copy ``rows``. A view would be saved with all of the tensor that it is a view of."""
+    """Return a copy of ``rows`` to save. A view would be saved with all of its base."""
     source = rows.contiguous().clone().to_dict()
     return Rows(source=source, batch_size=[*rows.batch_size], device=rows.device, names=rows.names)
 
 
 def rows_from(state: Rows) -> TensorDict:
-    """The TensorDict that :func:`rows_state` was given."""
+    """Return the TensorDict that :func:`rows_state` was given."""
     return TensorDict(**state)
 
 
 @torch.no_grad()
-def fill(own: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, object]:
-    """Return ``saved``, with each of its tensors copied into ``own``'s, if that has its shape."""
+def fill(live: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, object]:
+    """Copy the tensors of a saved state into the live ones, so that shared memory stays shared.
+
+    Returns:
+        ``saved``, with the live tensor in place of each one that fitted into it.
+    """
     filled = dict(saved)
-    for key in saved.keys() & own.keys():
-        old, new = own[key], saved[key]
+    for key in saved.keys() & live.keys():
+        old, new = live[key], saved[key]
         if isinstance(old, Mapping) and isinstance(new, Mapping):
             filled[key] = fill(old, new)
         elif isinstance(old, Tensor) and isinstance(new, Tensor) and old.size() == new.size():

@@ -1,4 +1,8 @@
-"""Try a shortcut before it is used."""
+"""Try a shortcut before it is used.
+
+The fast path compares each quick way to compute something with torch's own. A way that fails,
+raises or warns is dropped, and the user is to see nothing of that.
+"""
 
 import threading
 import warnings
@@ -15,6 +19,9 @@ def fault_of(trial: Callable[[], bool]) -> str | None:
     """Run ``trial``, which returns whether a shortcut gave the right result. Say what went wrong.
 
     An exception or a warning is a fault too, and neither reaches the user.
+
+    Returns:
+        None if all went well, or else a clause such as "it gives another result".
     """
     faults: list[str] = []
     thread = threading.get_ident()
@@ -22,7 +29,7 @@ def fault_of(trial: Callable[[], bool]) -> str | None:
     def note(message: Warning | str, *where: type[Warning] | str | int | TextIO | None) -> None:
         if threading.get_ident() == thread:
             faults.append(f"it warns: {message}")
-        else:
+        else:  # another thread's warning is no fault of the trial
             show(message, *where)  # type: ignore[arg-type]
 
     with _ONE_AT_A_TIME, warnings.catch_warnings():
@@ -37,7 +44,10 @@ def fault_of(trial: Callable[[], bool]) -> str | None:
                 faults.append("it gives another result")
         except Exception as error:
             faults.append(f"it raises {type(error).__name__}: {error}")
-    return faults[0].partition("\n")[0].rstrip(".") if faults else None
+    if not faults:
+        return None
+    first_line = faults[0].partition("\n")[0]
+    return first_line.rstrip(".")
 
 
 class _WithinTorch(torch.autograd.Function):

@@ -13,13 +13,19 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
+WHOLE_TEAM = ""
+"""The group of a reward that belongs to no group of agents."""
+
 
 class Episode(NamedTuple):
+    """A finished episode."""
+
     end: int
     """The transitions that its environment had made when it ended, since recording began."""
     length: int
+    """In transitions."""
     returns: dict[str, float]
-    """By group of agents. The reward of the whole environment is under ""."""
+    """By group of agents, or under ``WHOLE_TEAM``."""
 
 
 class Outbox(NamedTuple):
@@ -34,6 +40,7 @@ class Outbox(NamedTuple):
             lines.write(json.dumps(episode) + "\n")
 
     def for_workers(self) -> "Outbox":
+        """A worker's own workers write to the same folder."""
         return self
 
 
@@ -49,6 +56,7 @@ class Mailbox:
         self._episodes.append(episode)
 
     def for_workers(self) -> Outbox:
+        """Return what a worker process can be sent, to put its episodes into."""
         self._directory = self._directory or tempfile.TemporaryDirectory(
             prefix="torchrl_ext_episodes_", ignore_cleanup_errors=True
         )
@@ -63,10 +71,12 @@ class Mailbox:
         return episodes
 
     def close(self) -> None:
+        """Delete the workers' files."""
         if self._directory is not None:
             self._directory.cleanup()
 
     def _read(self, file: Path) -> list[Episode]:
+        """The new lines of a worker's file, less one that it is still writing."""
         with file.open("rb") as stream:
             stream.seek(self._bytes_read.get(file, 0))
             *lines, unfinished = stream.read().split(b"\n")

@@ -2,6 +2,10 @@
 
 An episode ends when the simulator says so, or when it is reset, since a limit further out shows
 in no other way. Whoever resets it for another reason calls ``abandon`` first.
+
+There is a recorder for a single Gymnasium environment, one for a vector environment without parts,
+and one for TorchRL's own. The first two are ``Resumable``, so their names and the form of their
+``progress`` are in users' saves.
 """
 
 import math
@@ -17,20 +21,22 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.common.findings import Refusal, warn
-from torchrl_ext.common.origins import is_library_code
+from torchrl_ext.common.interceptors import Interceptors
+from torchrl_ext.common.origins import derives_from
 from torchrl_ext.common.rollouts import key_name, path_of
 from torchrl_ext.common.saving import Resumable
-from torchrl_ext.common.taps import Taps
-from torchrl_ext.episodes.mailbox import Episode
+from torchrl_ext.episodes.mailbox import WHOLE_TEAM, Episode
 from torchrl_ext.host.environments import RESETS, STEP
 
 GymStep = tuple[object, np.ndarray, ArrayLike, ArrayLike, Mapping[str, np.ndarray]]
+"""Observation, reward, terminated, truncated and info."""
 
 
-class Settings(NamedTuple):
+class RecorderSettings(NamedTuple):
     """What a recorder needs to know of the layers above its simulator."""
 
     put: Callable[[Episode], None]
+    """Takes each finished episode."""
     repeats: int
     """The steps that TorchRL's frame skipping makes for one transition."""
     midway: bool
@@ -48,16 +54,20 @@ class GymRecorder(Resumable[dict[str, tuple]]):
     _return: np.float64 | np.ndarray
     _is_terminated: ArrayLike
 
-    def __init__(self, outermost: Env, settings: Settings, taps: Taps) -> None:
-        self._outermost, self._settings, self._taps = outermost, settings, taps
-        self._clock, self._has_stepped = 0, False
+    def __init__(
+        self, outermost: Env, settings: RecorderSettings, interceptors: Interceptors
+    ) -> None:
+        self._outermost, self._settings, self._interceptors = outermost, settings, interceptors
+        self._clock = 0  # the transitions of all finished episodes
+        self._has_stepped = False  # whether any step has reached the simulator
         self._begin()
         self._counts = not settings.midway
-        self._tap_simulator()
-        taps.add(outermost, "step", self._step)
-        taps.add(outermost, "reset", self._reset)
+        self._intercept_simulator()
+        interceptors.add(outermost, "step", self._step)
+        interceptors.add(outermost, "reset", self._reset)
 
     def abandon(self) -> None:
+        """Leave out the episode, if it is under way."""
         self._counts &= self._steps == 0
 
     def progress(self) -> dict[str, tuple]:
@@ -72,16 +82,17 @@ class GymRecorder(Resumable[dict[str, tuple]]):
         # The clock starts now, and will be given the episode's whole length.
         self._clock = 0 if self._is_over else -math.ceil(self._steps / self._settings.repeats)
 
-    def _tap_simulator(self) -> None:
+    def _intercept_simulator(self) -> None:
         self._simulator = self._outermost.unwrapped
-        self._taps.add(self._simulator, "step", self._step_simulator)
-        self._taps.add(self._simulator, "reset", self._reset_simulator)
+        self._interceptors.add(self._simulator, "step", self._step_simulator)
+        self._interceptors.add(self._simulator, "reset", self._reset_simulator)
 
     def _step(self, step: Callable[..., GymStep], *args: object, **kwargs: object) -> GymStep:
         self._steps += 1
         results = step(*args, **kwargs)
+        terminated, truncated = results[-3], results[-2]
         # A vector environment may wait a step with the reset, and a run may end before that.
-        if results[-2] or (results[-3] and self._is_terminated):
+        if truncated or (terminated and self._is_terminated):
             self._finish()
         return results
 
@@ -89,7 +100,7 @@ class GymRecorder(Resumable[dict[str, tuple]]):
         results = reset(*args, **kwargs)
         if self._outermost.unwrapped is not self._simulator:  # a wrapper has built another
             self._finish()
-            self._tap_simulator()
+            self._intercept_simulator()
         if self._is_over:
             self._begin()
         return results
@@ -98,9 +109,10 @@ class GymRecorder(Resumable[dict[str, tuple]]):
         self, step: Callable[..., GymStep], *args: object, **kwargs: object
     ) -> GymStep:
         results = step(*args, **kwargs)
-        if results[1] is not None:
-            self._return = self._return + results[1]
-        self._is_terminated, self._has_stepped = results[-3], True
+        reward, self._is_terminated = results[1], results[-3]
+        if reward is not None:
+            self._return = self._return + reward  # not in place, since it may become an array
+        self._has_stepped = True
         return results
 
     def _reset_simulator(
@@ -111,8 +123,11 @@ class GymRecorder(Resumable[dict[str, tuple]]):
         return reset(*args, **kwargs)
 
     def _begin(self) -> None:
-        self._steps, self._counts, self._is_over = 0, True, False
-        self._return, self._is_terminated = np.float64(0), False
+        self._steps = 0
+        self._return = np.float64(0)
+        self._counts = True  # whether it will be reported
+        self._is_terminated = False  # what the simulator itself last said
+        self._is_over = False  # whether it has been finished, and waits for a reset
 
     def _finish(self) -> None:
         if self._is_over or not self._steps:
@@ -124,21 +139,28 @@ class GymRecorder(Resumable[dict[str, tuple]]):
                 f"method of {type(self._simulator).__name__}. Step it with self.env.step(action)."
             )
         length = math.ceil(self._steps / self._settings.repeats)
-        self._clock, self._is_over = self._clock + length, True
+        self._clock += length
+        self._is_over = True
         if self._counts:
-            self._settings.put(Episode(self._clock, length, {"": float(self._return.mean())}))
+            returns = {WHOLE_TEAM: float(self._return.mean())}
+            self._settings.put(Episode(self._clock, length, returns))
 
 
 class _BatchRecorder:
-    """The sums of environments that step together, by environment and group of agents."""
+    """The sums of environments that step together, by environment and group of agents.
 
-    def __init__(self, num_envs: int, groups: list[str], settings: Settings) -> None:
+    Its attributes are those of a ``GymRecorder``, as arrays with a row for each environment.
+    """
+
+    def __init__(self, num_envs: int, groups: list[str], settings: RecorderSettings) -> None:
         self.num_envs, self._groups, self._settings = num_envs, groups, settings
         self._returns = np.zeros((num_envs, len(groups)))
-        self._steps, self._clocks = np.zeros(num_envs, int), np.zeros(num_envs, int)
+        self._steps = np.zeros(num_envs, int)
+        self._clocks = np.zeros(num_envs, int)
         self._counts = np.full(num_envs, not settings.midway)
 
     def abandon(self) -> None:
+        """Leave out the episodes that are under way."""
         self._counts &= self._steps == 0
 
     def _finish(self, envs: np.ndarray) -> None:
@@ -148,22 +170,28 @@ class _BatchRecorder:
         for env in np.flatnonzero(envs & self._counts & (lengths > 0)):
             returns = dict(zip(self._groups, self._returns[env].tolist(), strict=True))
             self._settings.put(Episode(int(self._clocks[env]), int(lengths[env]), returns))
-        self._returns[envs], self._steps[envs], self._counts[envs] = 0, 0, True
+        self._returns[envs] = 0
+        self._steps[envs] = 0
+        self._counts[envs] = True
 
 
 class VectorRecorder(_BatchRecorder, Resumable[dict[str, tuple]]):
     """Records a Gymnasium vector environment that has no parts, such as ALE's or EnvPool's."""
 
-    def __init__(self, env: VectorEnv, settings: Settings, taps: Taps) -> None:
-        super().__init__(env.num_envs, [""], settings)
+    def __init__(
+        self, env: VectorEnv, settings: RecorderSettings, interceptors: Interceptors
+    ) -> None:
+        super().__init__(env.num_envs, [WHOLE_TEAM], settings)
         # Environments of one class share their metadata, so the attribute is the safer source.
         mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         next_step = AutoresetMode.NEXT_STEP
         self._spends_steps_on_resets = AutoresetMode(mode or next_step) is next_step
-        self._has_score = "reward_clip" in envpool_config(env)
+        self._has_score = derives_from(env, "envpool") and "reward_clip" in getattr(
+            env, "config", {}
+        )
         self._is_done = np.zeros(env.num_envs, bool)
-        taps.add(env, "step", self._step)
-        taps.add(env, "reset", self._reset)
+        interceptors.add(env, "step", self._step)
+        interceptors.add(env, "reset", self._reset)
 
     def progress(self) -> dict[str, tuple]:
         return {"sums": (self._steps, self._returns), "flags": (self._counts, self._is_done)}
@@ -203,15 +231,19 @@ class TorchRLRecorder(_BatchRecorder):
     """
 
     def __init__(
-        self, outermost: EnvBase, simulator: EnvBase, settings: Settings, taps: Taps
+        self,
+        outermost: EnvBase,
+        simulator: EnvBase,
+        settings: RecorderSettings,
+        interceptors: Interceptors,
     ) -> None:
         self._outermost, self._name = outermost, type(simulator).__name__
         self._reward_keys = sorted(map(path_of, simulator.reward_keys))
         groups = [key_name(key[:-1] if key[-1] == "reward" else key) for key in self._reward_keys]
         super().__init__(outermost.batch_size.numel(), groups, settings)
-        taps.add(simulator, STEP, self._step)
+        interceptors.add(simulator, STEP, self._step)
         for name in RESETS:
-            taps.add(outermost, name, self._reset)
+            interceptors.add(outermost, name, self._reset)
 
     def _step(
         self, step: Callable[[TensorDictBase], TensorDictBase], tensordict: TensorDictBase
@@ -240,11 +272,13 @@ class TorchRLRecorder(_BatchRecorder):
     def _to_be_reset(self, tensordict: TensorDictBase | None) -> np.ndarray:
         """Go by the flag of the whole environment or, as a collector does, of any of its agents."""
         given = {} if tensordict is None else dict(tensordict.items(True, True))
-        flags = {key: given[key] for key in self._outermost.reset_keys if key in given}
-        if not flags:
+        keys = [key for key in self._outermost.reset_keys if key in given]
+        if not keys:
             return np.ones(self.num_envs, bool)
-        deciding = [flags["_reset"]] if "_reset" in flags else flags.values()
-        return np.asarray(np.hstack([self._by_env(cast(Tensor, flag)) for flag in deciding]).any(1))
+        if "_reset" in keys:
+            keys = ["_reset"]
+        flags = np.hstack([self._by_env(cast(Tensor, given[key])) for key in keys])
+        return np.asarray(flags.any(1))
 
     def _reward(self, following: TensorDictBase, key: NestedKey) -> np.ndarray:
         """The mean over the agents, for each environment."""
@@ -258,11 +292,5 @@ class TorchRLRecorder(_BatchRecorder):
         return np.asarray(self._by_env(reward).mean(1))
 
     def _by_env(self, tensor: Tensor) -> np.ndarray:
+        """As an array of shape ``[num_envs, -1]``."""
         return tensor.detach().cpu().double().numpy().reshape(self.num_envs, -1)
-
-
-def envpool_config(env: object) -> Mapping[str, object]:
-    """The settings of an EnvPool environment. Any other has none."""
-    # EnvPool makes its classes at run time, and only their bases bear its name.
-    is_envpool = any(is_library_code(base, {"envpool"}) for base in type(env).__mro__)
-    return env.config if is_envpool else {}  # type: ignore[attr-defined]

@@ -1,8 +1,12 @@
-"""Give every simulator inside an environment a recorder, in whatever process it runs."""
+"""Give every simulator inside an environment a recorder, in whatever process it runs.
+
+A ``Recording`` goes down through the wrappers, and branches at each batch of environments. In a
+worker process it starts another ``Recording``, which stays there as long as the worker lives.
+"""
 
 import math
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -20,11 +24,16 @@ from torchrl.envs import (
 )
 
 from torchrl_ext.common.findings import Refusal
-from torchrl_ext.common.origins import is_library_code
-from torchrl_ext.common.taps import Taps
+from torchrl_ext.common.interceptors import Interceptors
+from torchrl_ext.common.origins import derives_from
 from torchrl_ext.episodes.mailbox import Mailbox, Outbox
-from torchrl_ext.episodes.recorders import GymRecorder, Settings, TorchRLRecorder, VectorRecorder
-from torchrl_ext.host.environments import AnyEnv, inside, wrapped_by
+from torchrl_ext.episodes.recorders import (
+    GymRecorder,
+    RecorderSettings,
+    TorchRLRecorder,
+    VectorRecorder,
+)
+from torchrl_ext.host.environments import AnyEnv, inside, wrappers
 from torchrl_ext.host.steps import members
 from torchrl_ext.host.workers import call_in_workers
 
@@ -39,18 +48,33 @@ class Coverage(NamedTuple):
     """Warnings, for simulators that keep the task's own return to themselves."""
 
 
-def combined(parts: list[Coverage]) -> Coverage:
-    caveats = [caveat for part in parts for caveat in part.caveats]
-    return Coverage(sum(part.num_envs for part in parts), caveats)
+def combined(parts: Iterable[Coverage]) -> Coverage:
+    """Add up what is being recorded in several environments."""
+    num_envs, caveats = 0, []
+    for part in parts:
+        num_envs += part.num_envs
+        caveats += part.caveats
+    return Coverage(num_envs, caveats)
 
 
 class Recording:
-    """The recorders of one environment, which put its finished episodes in ``box``."""
+    """The recorders of one environment, which put its finished episodes in ``box``.
+
+    Args:
+        env: An environment of TorchRL or Gymnasium, single or batched.
+        box: Where the episodes go.
+        midway: Whether the episodes under way have made steps already, and so do not count.
+        repeats: The steps of ``env`` that wrappers outside it make for one transition.
+
+    Attributes:
+        interceptors: Those of this process. Closing them ends the recording here.
+        coverage: What is being recorded, here and in workers.
+    """
 
     def __init__(self, env: AnyEnv, box: Mailbox | Outbox, midway: bool, repeats: int = 1) -> None:
         self._env, self._box, self._midway = env, box, midway
         self._abandons: list[Callable[[], object]] = []
-        self.taps = Taps()
+        self.interceptors = Interceptors()
         self.coverage = self._record(env, repeats)
 
     def abandon(self) -> None:
@@ -61,10 +85,10 @@ class Recording:
     def abandon_on_restarts(self) -> None:
         """Call this for the environment that a collector holds, whose resets tell their cause."""
         if isinstance(self._env, EnvBase):
-            self.taps.add(self._env, "reset", self._reset_torchrl)
-            self.taps.add(self._env, "set_seed", self._restart)  # it resets a GymWrapper
+            self.interceptors.add(self._env, "reset", self._reset_torchrl)
+            self.interceptors.add(self._env, "set_seed", self._restart)  # it resets a GymWrapper
         else:
-            self.taps.add(self._env, "reset", self._reset_vector)
+            self.interceptors.add(self._env, "reset", self._reset_vector)
 
     def _restart(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         self.abandon()
@@ -91,11 +115,9 @@ class Recording:
         return reset(*args, **kwargs)
 
     def _record(self, env: AnyEnv, repeats: int) -> Coverage:
-        layers = [env]
-        while (inner := wrapped_by(layers[-1])) is not None:
-            repeats *= _frame_skip(layers[-1])
-            layers.append(inner)
-        core = layers[-1]
+        layers = wrappers(env)
+        *outer, core = layers
+        repeats *= math.prod(map(_frame_skip, outer))
         if isinstance(core, (SerialEnv, ParallelEnv)) and core.is_closed:
             core.start()
         if isinstance(core, (SerialEnv, SyncVectorEnv, ThreadingAsyncEnvPool)):
@@ -105,7 +127,9 @@ class Recording:
             self._abandons.append(partial(call_in_workers, core, partial(_abandon_here, name)))
             record = partial(_record_here, name, outbox, self._midway, repeats)
             return combined(call_in_workers(core, record))
-        recorder = _recorder(layers, Settings(self._box.put, repeats, self._midway), self.taps)
+        recorder = _recorder(
+            layers, RecorderSettings(self._box.put, repeats, self._midway), self.interceptors
+        )
         self._abandons.append(recorder.abandon)
         return Coverage(recorder.num_envs, _caveats(core))
 
@@ -128,7 +152,7 @@ def _frame_skip(wrapper: AnyEnv) -> int:
 
 
 def _recorder(
-    layers: list[AnyEnv], settings: Settings, taps: Taps
+    layers: list[AnyEnv], settings: RecorderSettings, interceptors: Interceptors
 ) -> GymRecorder | VectorRecorder | TorchRLRecorder:
     simulator = layers[-1]
     if isinstance(simulator, AsyncEnvPool):
@@ -138,17 +162,16 @@ def _recorder(
             "neither env nor a rollout before train(), since that starts its pool.",
         )
     if isinstance(simulator, VectorEnv):
-        return VectorRecorder(simulator, settings, taps)
+        return VectorRecorder(simulator, settings, interceptors)
     if isinstance(simulator, Env):
         outermost = next(layer for layer in layers if isinstance(layer, Env))
-        return GymRecorder(outermost, settings, taps)
-    return TorchRLRecorder(layers[0], simulator, settings, taps)
+        return GymRecorder(outermost, settings, interceptors)
+    return TorchRLRecorder(layers[0], simulator, settings, interceptors)
 
 
 def _caveats(simulator: AnyEnv) -> list[str]:
     """ALE's vector environment gives no score beside its rewards, and hides its settings."""
-    is_ale = any(is_library_code(base, {"ale_py"}) for base in type(simulator).__mro__)
-    if not (is_ale and isinstance(simulator, VectorEnv)):
+    if not (isinstance(simulator, VectorEnv) and derives_from(simulator, "ale_py")):
         return []
     arguments = simulator.spec.kwargs if simulator.spec else {}
     caveats = []

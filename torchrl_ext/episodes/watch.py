@@ -1,8 +1,14 @@
-"""Follow the episodes of a collector, wherever it runs its environments. No trainer is needed."""
+"""Follow the episodes of a collector, wherever it runs its environments. No trainer is needed.
+
+Each kind of collector has its own way in. One with workers is asked to start a recording in each.
+An ``AsyncBatchedCollector`` builds its environments later, so its factories are wrapped. Any other
+has its environment in this process.
+"""
 
 import operator
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from gymnasium.vector import VectorEnv
@@ -23,6 +29,8 @@ from torchrl_ext.host.workers import (
 # A Ray worker may be on another machine, so it has a mailbox of its own for each watch, by name.
 _ON_THIS_RAY_WORKER: dict[str, Mailbox] = {}
 
+_ORDER = operator.attrgetter("end", "length")
+
 
 class Watch:
     """Records every episode that ``collector`` plays from now until ``close``.
@@ -36,15 +44,19 @@ class Watch:
 
     def __init__(self, collector: BaseCollector, resumed: bool = False) -> None:
         check_reachable(collector)
-        has_counted = isinstance(collector, BaseCollector) and collector.stats().get("frames")
-        midway = has_started(collector) or bool(has_counted and not resumed)
-        self.collector, self._mailbox, self._name = collector, Mailbox(), uuid.uuid4().hex
-        self._undo: list[Callable[[], object]] = [self._mailbox.close]
+        has_frames = isinstance(collector, BaseCollector) and collector.stats().get("frames", 0) > 0
+        midway = has_started(collector) or (has_frames and not resumed)
+        self.collector = collector
+        self._mailbox = Mailbox()
+        self._name = uuid.uuid4().hex
+        self._undo = ExitStack()
+        self._undo.callback(self._mailbox.close)
         self._ray: RayCalls[list[Episode]] | None = None
         if is_on_ray(collector):
             calls = RayCalls[Coverage](collector)
             calls.send(partial(_record_on_ray, self._name, midway))
-            coverage, self._ray = combined(calls.answers(wait=True)), RayCalls(collector)
+            coverage = combined(calls.answers(wait=True))
+            self._ray = RayCalls(collector)
         else:
             coverage = _record(self._mailbox, midway, self._undo, collector)
         self.num_envs = coverage.num_envs
@@ -60,20 +72,20 @@ class Watch:
         if self._ray is not None:
             if wait or not self._ray.pending:
                 self._ray.send(partial(_take_on_ray, self._name))
-            episodes += [episode for answer in self._ray.answers(wait) for episode in answer]
-        return sorted(episodes, key=operator.attrgetter("end", "length"))
+            for answer in self._ray.answers(wait):
+                episodes += answer
+        return sorted(episodes, key=_ORDER)
 
     def close(self) -> None:
         """Leave the environments of this process as they were. Workers may be busy, or dead."""
-        while self._undo:
-            self._undo.pop()()
+        self._undo.close()
 
 
 def check_reachable(collector: BaseCollector) -> None:
     """Refuse a collector that gives no way to its environments."""
     # A Collector has let go of its environment once it is shut down, as when explain comes late.
-    stock = (Collector, MultiCollector, AsyncBatchedCollector)
-    if isinstance(collector, stock) or is_on_ray(collector):
+    reachable = (Collector, MultiCollector, AsyncBatchedCollector)
+    if isinstance(collector, reachable) or is_on_ray(collector):
         return
     if not isinstance(getattr(collector, "env", None), (EnvBase, VectorEnv)):
         raise Refusal(
@@ -85,22 +97,26 @@ def check_reachable(collector: BaseCollector) -> None:
 
 
 def _record(
-    box: Mailbox | Outbox, midway: bool, undo: list[Callable[[], object]], collector: BaseCollector
+    box: Mailbox | Outbox, midway: bool, undo: ExitStack, collector: BaseCollector
 ) -> Coverage:
+    """Start recording. ``undo`` gets what ends that, which is not done in a worker."""
     if isinstance(collector, MultiCollector):
-        record = partial(_record, box.for_workers(), midway, [])
+        record = partial(_record, box.for_workers(), midway, ExitStack())
         return combined(call_in_workers(collector, record))
     if isinstance(collector, AsyncBatchedCollector) and not midway:
         factories = env_factories(collector)
         factories[:] = [partial(_build_recorded, box.for_workers(), build) for build in factories]
         return Coverage(len(factories), [])
     follower = _Follower(collector, box, midway)
-    undo.append(follower.close)
+    undo.callback(follower.close)
     return follower.recording.coverage
 
 
 class _Follower:
-    """Keeps recording the environment of a collector in this process, also if it gets another."""
+    """Keeps recording the environment of a collector in this process, also if it gets another.
+
+    It is the collector's ``pre_collect_hook``, and calls the user's first.
+    """
 
     def __init__(self, collector: BaseCollector, box: Mailbox | Outbox, midway: bool) -> None:
         self._collector, self._box = collector, box
@@ -112,7 +128,7 @@ class _Follower:
         if self._users_hook is not None:
             self._users_hook()
         if self._collector.env is not self._env:
-            self.recording.taps.close()
+            self.recording.interceptors.close()
             self._record(midway=True)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -120,7 +136,7 @@ class _Follower:
         return operator.getitem, ([self._users_hook], 0)
 
     def close(self) -> None:
-        self.recording.taps.close()
+        self.recording.interceptors.close()
         if self._collector.pre_collect_hook is self:
             self._collector.pre_collect_hook = self._users_hook
 
@@ -129,7 +145,9 @@ class _Follower:
         self.recording = Recording(self._env, self._box, midway)
         self.recording.abandon_on_restarts()
         if isinstance(self._env, EnvBase) and isinstance(self._box, Mailbox):
-            self.recording.taps.add(self._env, "rollout", partial(self._evaluate, self._box))
+            self.recording.interceptors.add(
+                self._env, "rollout", partial(self._evaluate, self._box)
+            )
 
     def _evaluate(
         self, mailbox: Mailbox, rollout: Callable[..., object], *args: object, **kwargs: object
@@ -153,7 +171,7 @@ def _build_recorded(outbox: Outbox, build: Callable[..., EnvBase], **kwargs: obj
 
 def _record_on_ray(name: str, midway: bool, collector: BaseCollector) -> Coverage:
     _ON_THIS_RAY_WORKER[name] = Mailbox()
-    return _record(_ON_THIS_RAY_WORKER[name], midway, [], collector)
+    return _record(_ON_THIS_RAY_WORKER[name], midway, ExitStack(), collector)
 
 
 def _take_on_ray(name: str, collector: BaseCollector) -> list[Episode]:

@@ -1,4 +1,8 @@
-"""The attributes of the libraries' objects that are no state of theirs."""
+"""Tell which attributes of the libraries' objects are no state of theirs.
+
+The fast path watches all the Python state that a traced call can reach. Caches and links to a
+parent would make it watch far too much, or see a change on every call.
+"""
 
 from torch import nn
 from torchrl.envs import Transform, VecNormV2
@@ -10,8 +14,8 @@ ENVIRONMENT = frozenset({"parent", "container", "_parent", "_container"})
 
 
 def unread_attributes(value: object) -> frozenset[str]:
-    """Those that cannot change what the libraries' own code computes with ``value``."""
-    if isinstance(value, nn.RNNBase):  # each call looks up its weights again
+    """Return the attributes that cannot change what the libraries compute with ``value``."""
+    if isinstance(value, nn.RNNBase):  # each call looks up its parameters again
         return frozenset({"_flat_weights", "_flat_weight_refs"})
     if isinstance(value, VecNormV2) and not _shares_statistics(value):
         return ENVIRONMENT | {"lock"}
@@ -23,7 +27,7 @@ def unread_attributes(value: object) -> frozenset[str]:
 
 
 def interpolation_in(value: object) -> tuple[str, object] | None:
-    """For a part of a Hydra config such as ``${gamma}``: that text, and the whole config."""
+    """For a node of a Hydra config such as ``${gamma}``, return that text and the whole config."""
     if _is_config(value) and value._is_interpolation():  # type: ignore[attr-defined]
         return value._value(), value._get_parent()._get_root()  # type: ignore[attr-defined]
     return None
@@ -35,4 +39,4 @@ def _is_config(value: object) -> bool:
 
 def _shares_statistics(normalizer: VecNormV2) -> bool:
     means = getattr(normalizer, "_loc", None)
-    return means is not None and any(each.is_shared() for each in means.values(True, True))
+    return means is not None and any(mean.is_shared() for mean in means.values(True, True))

@@ -1,4 +1,9 @@
-"""What lies inside an environment of TorchRL or of Gymnasium."""
+"""Look inside an environment of TorchRL or of Gymnasium.
+
+An environment is a tree. A wrapper holds one environment, a batch such as a ``SerialEnv`` holds
+several, and the leaves are the simulators. The walks here stay in this process, and
+:mod:`~torchrl_ext.host.workers` goes on into the others.
+"""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -20,11 +25,12 @@ RESETS = ("_reset", "_reset_on_native_autoreset")
 GENERATOR = "_np_random"
 """The attribute in which a Gymnasium environment keeps its random generator."""
 
+# The attributes in which wrappers, batches and collectors keep what they hold, the likeliest first.
 _INNER = ("base_env", "_env", "env", "_envs", "envs")
 
 
 def wrapped_by(env: object) -> AnyEnv | None:
-    """The environment whose steps ``env`` passes on, if it is TorchRL's or Gymnasium's wrapper."""
+    """Return the environment whose steps ``env`` passes on, or None if ``env`` is no wrapper."""
     if isinstance(env, TransformedEnv):
         return env.base_env
     if isinstance(env, (Wrapper, VectorWrapper)):
@@ -32,38 +38,45 @@ def wrapped_by(env: object) -> AnyEnv | None:
     if not isinstance(env, _EnvWrapper):
         return None
     # A batched simulator that poses as one Gymnasium environment speaks no common language.
-    return env._env if isinstance(env._env, VectorEnv if env.batch_dims else Env) else None
+    expected = VectorEnv if env.batch_dims else Env
+    return env._env if isinstance(env._env, expected) else None
+
+
+def wrappers(env: AnyEnv) -> list[AnyEnv]:
+    """Return ``env`` and all that it wraps, from the outside in, down to a simulator or a batch."""
+    inner = wrapped_by(env)
+    return [env] if inner is None else [env, *wrappers(inner)]
 
 
 def inside(env: object) -> list[object]:
-    """The one that ``env`` wraps, or those that it runs side by side in this process.
+    """Return the one that ``env`` wraps, or those that it runs side by side in this process.
 
     It asks ``env`` nothing, since a closed ``SerialEnv`` recurses for ever on a missing attribute.
     """
     held = vars(env) | (dict(env.named_children()) if isinstance(env, nn.Module) else {})
     inner: object = next((held[name] for name in _INNER if name in held), [])
     found = inner if isinstance(inner, list) else [inner]
-    return [each for each in found if hasattr(each, "__dict__")]
+    return [part for part in found if hasattr(part, "__dict__")]
 
 
 def layers(env: object) -> Iterator[object]:
-    """From the outside in, through the first of any that run side by side."""
+    """Yield ``env`` and all within it, from the outside in, through a batch's first member."""
     if hasattr(env, "__dict__"):
         yield env
-        for each in inside(env)[:1]:
-            yield from layers(each)
+        for inner in inside(env)[:1]:
+            yield from layers(inner)
 
 
 def parts(env: object) -> Iterator[object]:
-    """An environment or a collector, and then all that it wraps or runs in this process."""
+    """Yield an environment or a collector, and then all that it wraps or runs in this process."""
     if hasattr(env, "__dict__"):
         yield env
-        for each in inside(env):
-            yield from parts(each)
+        for inner in inside(env):
+            yield from parts(inner)
 
 
 def last_step(env: object) -> dict[str, Tensor]:
-    """The tensors through which a ``SerialEnv`` or a ``ParallelEnv`` passes its steps.
+    """Return the tensors through which a ``SerialEnv`` or a ``ParallelEnv`` passes its steps.
 
     When only some parts reset, its transforms are shown the others' rows as they lie there.
     """
@@ -72,10 +85,10 @@ def last_step(env: object) -> dict[str, Tensor]:
 
 
 def step_limit(layer: object) -> int | None:
-    """That of Gymnasium's ``TimeLimit``."""
+    """Return the limit of Gymnasium's ``TimeLimit``, or None for any other layer."""
     return vars(layer).get("_max_episode_steps")
 
 
 def generator_of(layer: object) -> tuple[object, int | None]:
-    """A Gymnasium environment's generator and its seed. Unlike ``np_random``, it makes none."""
+    """Return a Gymnasium environment's generator and seed. Unlike ``np_random``, it makes none."""
     return vars(layer).get(GENERATOR), vars(layer).get("_np_random_seed")

@@ -75,13 +75,13 @@ def changed_function(method: object) -> str | None:
 
 
 def name_of(function: object) -> str:
-    """A function's name as ``module:Class.method``."""
+    """Return a function's name as ``module:Class.method``."""
     function = _undecorated(function)
     return f"{function.__module__}:{getattr(function, '__qualname__', function)}"
 
 
 def find(name: str) -> object:
-    """What goes by a name like ``module:Class.method`` now, or None."""
+    """Return what goes by a name like ``module:Class.method`` now, or None."""
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -90,7 +90,7 @@ def find(name: str) -> object:
 
 
 def code_of(function: object) -> CodeType | None:
-    """The code of a library's function, beneath its decorators."""
+    """Return the code of a library's function, beneath its decorators."""
     return getattr(_undecorated(function), "__code__", None) if is_library_code(function) else None
 
 
@@ -104,7 +104,7 @@ def _undecorated(function: object) -> object:
 
 
 def fingerprint(function: object) -> str | None:
-    """A digest of a library's function, or None if its source cannot be read.
+    """Return a digest of a library's function, or None if its source cannot be read.
 
     It is the same on every Python, and ignores layout, comments, docstrings and annotations.
     """

@@ -1,4 +1,4 @@
-"""Torch modules, losses and value estimators."""
+"""The private names of torch modules, and of TorchRL's losses and value estimators."""
 
 import inspect
 import operator
@@ -20,27 +20,27 @@ from torchrl_ext.common.observers import without_observers
 
 
 def shallow_copy(module: nn.Module, cls: type | None = None, **attributes: object) -> Any:
-    """Return a view of ``module``, with other attributes or as an instance of a subclass.
+    """Return a copy of ``module``, with other attributes or as an instance of a subclass.
 
-    It shares buffers, weights and forward hooks with the original, which stays as it is.
+    It shares buffers, parameters and forward hooks with the original, which stays as it is.
     """
-    view: Any = object.__new__(cls or type(module))
-    view.__dict__.update(module.__dict__)
-    view.__dict__["_modules"] = dict(module._modules)
+    copy: Any = object.__new__(cls or type(module))
+    copy.__dict__.update(module.__dict__)
+    copy.__dict__["_modules"] = dict(module._modules)
     for name, value in attributes.items():
-        setattr(view, name, value)
-    return view
+        setattr(copy, name, value)
+    return copy
 
 
 def chosen_estimator(loss: LossModule) -> ValueEstimatorBase | None:
-    """The loss's estimator. Unlike ``loss.value_estimator``, this never builds a default one."""
+    """Return the loss's estimator. Unlike ``loss.value_estimator``, this builds no default one."""
     # nn.Module files ``loss.value_estimator = ...`` as a submodule, past the loss's own setter.
-    assigned = loss._modules.get("value_estimator") if isinstance(loss, nn.Module) else None
-    return loss._value_estimator if assigned is None and isinstance(loss, LossModule) else assigned
+    assigned = getattr(loss, "_modules", {}).get("value_estimator")
+    return getattr(loss, "_value_estimator", None) if assigned is None else assigned
 
 
 def action_spec_of(loss: object) -> TensorSpec | None:
-    """The spec from which a SAC loss works out its target entropy."""
+    """Return the spec from which a SAC loss works out its target entropy, if it was given one."""
     return loss._action_spec if isinstance(loss, SACLoss) else None
 
 
@@ -60,7 +60,7 @@ def undecorated(estimator: Any) -> Any:
 
 
 def counted_targets(loss: LossModule, batch: TensorDictBase, key: NestedKey) -> Tensor:
-    """The value targets under ``key``, less the rows that the loss's masks leave out."""
+    """Return the value targets under ``key``, less the rows that the loss's masks leave out."""
     masks = loss._loss_mask_keys() if isinstance(loss, LossModule) else ()
     return _valid_value_target_rows(batch.get(key), batch, masks)
 
@@ -71,7 +71,7 @@ def give_estimator(loss: LossModule, estimator: object) -> None:
 
 
 class ScoredActor(nn.Module):
-    """Stands in for ``VTrace``'s actor, and answers with log-probabilities computed beforehand.
+    """A proxy of ``VTrace``'s actor, which answers with log-probabilities computed beforehand.
 
     ``VTrace`` asks its actor for a distribution, draws a new action and scores that one.
     Call it with a deterministic interaction type, under which it takes the route below.
@@ -95,6 +95,7 @@ class ScoredActor(nn.Module):
 
 
 RECURRENT_METHODS = {GRUModule: ("forward", "_gru"), LSTMModule: ("forward", "_lstm")}
+"""The methods through which TorchRL's recurrent modules run their layers."""
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOKS)
@@ -102,7 +103,7 @@ _gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_
 
 
 def module_hooks(module: object) -> list[object]:
-    """The forward and backward hooks of a torch module. Anything else has none."""
+    """Return the forward and backward hooks of a torch module. Anything else has none."""
     kinds = _HOOKS if isinstance(module, nn.Module) else ()
     return [hook for kind in kinds for hook in getattr(module, f"_{kind}").values()]
 
@@ -114,19 +115,20 @@ def has_global_hooks() -> bool:
 
 
 def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
+    """Whether any of the tensors has a hook on its gradient."""
     return any(map(any, map(_gradient_hooks, tensors)))
 
 
 def members_of(module: object) -> list[dict[str, object]]:
-    """The dictionaries in which a torch module keeps its submodules, weights and buffers."""
+    """Return the dictionaries in which a module keeps its submodules, parameters and buffers."""
     names = ("_modules", "_parameters", "_buffers") if isinstance(module, nn.Module) else ()
-    return [each for each in map(vars(module).get, names) if isinstance(each, dict)]
+    return [table for table in map(vars(module).get, names) if isinstance(table, dict)]
 
 
 def is_compiled(value: object) -> bool:
     """Whether it is what ``torch.compile`` makes of a function, or ``compile()`` of a module."""
     if isinstance(value, nn.Module):
-        own = vars(value)
-        return is_compiled(own.get("_compiled_call_impl") or own.get("forward"))
+        attributes = vars(value)
+        return is_compiled(attributes.get("_compiled_call_impl") or attributes.get("forward"))
     marks = vars(value) if isinstance(value, types.FunctionType) else {}
     return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")

@@ -1,4 +1,8 @@
-"""A trainer's ops, counts and logs."""
+"""The private names of TorchRL's trainers: their ops, counts and logs.
+
+A trainer keeps a list of ``(timed wrapper, kwargs)`` for each stage, and has a public way only to
+append to it. ``Op`` is one such entry, which the functions here can list, move and remove.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,6 +25,7 @@ _IN_ORDER = (
     *("post_steps", "post_steps_log", "shutdown"),
 )
 STAGES = {stage: f"_{stage}_ops" for stage in _IN_ORDER} | {"pre_optim_steps": "_pre_optim_ops"}
+"""The stages in the order in which they run, each with the attribute that holds its ops."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +36,7 @@ class Op:
     function: Any
     kwargs: dict[str, object]
     entry: object
+    """Its item in the trainer's list, which tells two ops of one function apart."""
 
     @property
     def owner(self) -> Any:
@@ -51,12 +57,14 @@ def ops_at(trainer: Trainer, *stages: str) -> list[Op]:
 
 
 def position(trainer: Trainer, op: Op) -> int:
+    """Return the index of ``op`` within its stage."""
     return ops_at(trainer, op.stage).index(op)
 
 
 def insert_op(
     trainer: Trainer, stage: str, index: int | None, function: Callable[..., object]
 ) -> Op:
+    """Register ``function`` at ``index`` within ``stage``, or last if that is None."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The 'post_loss' hook stage", FutureWarning)
         trainer.register_op(stage, function)
@@ -68,20 +76,21 @@ def insert_op(
 
 
 def remove_op(trainer: Trainer, op: Op) -> int:
-    """Return where it stood."""
+    """Take ``op`` out, and return the index that it had."""
     index = position(trainer, op)
     del getattr(trainer, STAGES[op.stage])[index]
     return index
 
 
 def restore_op(trainer: Trainer, op: Op, index: int) -> None:
+    """Put an op that was taken out at ``index`` within its stage."""
     getattr(trainer, STAGES[op.stage]).insert(index, op.entry)
 
 
 def sort_ops(trainer: Trainer, stage: str, rank: Callable[[Op], int]) -> None:
-    getattr(trainer, STAGES[stage])[:] = [
-        op.entry for op in sorted(ops_at(trainer, stage), key=rank)
-    ]
+    """Order the ops of a stage by ``rank``. Those of equal rank keep their order."""
+    ops = sorted(ops_at(trainer, stage), key=rank)
+    getattr(trainer, STAGES[stage])[:] = [op.entry for op in ops]
 
 
 def suspend_ops(trainer: Trainer, *stages: str) -> Callable[[], None]:
@@ -92,11 +101,12 @@ def suspend_ops(trainer: Trainer, *stages: str) -> Callable[[], None]:
 
 
 def run_post_loss(trainer: Trainer, batch: TensorDictBase) -> None:
+    """Run the ops at ``post_loss`` on a minibatch."""
     trainer._post_loss_hook(batch)
 
 
 def update_with_ops(trainer: Trainer, batch: TensorDictBase) -> TensorDictBase:
-    """Make the update of a trainer that has no stepper."""
+    """Make the update of a trainer that has no stepper on a minibatch, and return its metrics."""
     losses = trainer.loss_module(batch)
     trainer._post_loss_hook(batch)
     return trainer._optimizer_hook(trainer._process_loss_hook(batch, losses))
@@ -112,52 +122,63 @@ STEPPER_METHODS = {
 
 
 def count_td3_update(stepper: TD3OptimizationStepper) -> int:
+    """Count an update as the stepper's own ``step`` would, and return its number, from 1."""
     stepper._update_counter += 1
     return stepper._update_counter
 
 
 def log_values(trainer: Trainer, values: Mapping[str, object]) -> None:
+    """Log values by name, as if an op at a logging stage had returned them."""
     trainer._log(**values)
 
 
+def bar_values(trainer: Trainer) -> dict[str, object]:
+    """Return the very dictionary of the values that the progress bar shows, while it has one."""
+    return trainer._pbar_str
+
+
 def update_progress_bar(trainer: Trainer) -> None:
-    """``train()`` makes the bar before its setup stage, and so before a load in that stage."""
+    """Move the bar to ``collected_frames``, for a load that came after ``train()`` had made it."""
     if trainer.progress_bar:
         bar = trainer._pbar
         bar.n = bar.last_print_n = bar.initial = trainer.collected_frames
 
 
 def logged_names(trainer: Trainer) -> list[str]:
+    """Return the names under which the trainer has logged a value since it was built."""
     return [name for name, values in trainer._log_dict.items() if values]
 
 
 def evaluates_in_a_thread(evaluator: object) -> bool:
-    """It does so with ``backend="process"`` too, where the thread waits for the process."""
+    """Whether it has a thread, as it does with ``backend="process"`` too, to wait in."""
     return isinstance(evaluator, Evaluator) and isinstance(evaluator._backend, _ThreadEvalBackend)
 
 
 def awaits_a_result(hook: EvaluatorHook) -> bool:
-    """Logs one that has come. The evaluator's ``pending`` is False for a moment as it starts."""
+    """Log the result of an evaluation if one has come, and return whether one is still due."""
     hook._poll()
+    # The evaluator's own `pending` is False for a moment as it starts.
     return hook._last_triggered_frame not in (None, hook._last_completed_frame)
 
 
 def has_crashed(evaluator: Evaluator) -> bool:
+    """Whether the evaluator's thread has started and died."""
     thread = evaluator._backend._thread
     return thread is not None and thread.ident is not None and not thread.is_alive()
 
 
 def registered_modules(trainer: Trainer) -> dict[str, object]:
+    """Return what was given to ``register_module``, by name."""
     return dict(trainer._modules)
 
 
 def past_updates(trainer: Trainer) -> int:
-    """The updates that a trainer has made, by the best count that it keeps."""
+    """Return the updates that a trainer has made, by the best count that it keeps."""
     # TD3's own count sets the phase of its policy delay. The trainer's is one too high for each
     # pass of a sampler that ran out.
     stepper = getattr(trainer.optimization_stepper, "stock", trainer.optimization_stepper)
-    delays = isinstance(stepper, TD3OptimizationStepper)
-    return stepper._update_counter if delays else trainer._optim_count
+    is_td3 = isinstance(stepper, TD3OptimizationStepper)
+    return stepper._update_counter if is_td3 else trainer._optim_count
 
 
 def take_unannealed_frames(trainer: Trainer) -> int:
@@ -170,7 +191,7 @@ def take_unannealed_frames(trainer: Trainer) -> int:
 
 
 def last_targets(updater: TargetNetUpdater) -> list[Tensor]:
-    """Return the last weight of each target network that ``updater`` moves."""
+    """Return the last parameter of each target network that ``updater`` moves."""
     return [list(network.values(True, True))[-1] for network in updater._targets.values()]
 
 

@@ -1,4 +1,9 @@
-"""Run a function on the environments and collectors that live in other processes."""
+"""Run a function on the environments and collectors that live in other processes.
+
+``call_in_workers`` and ``RayCalls`` go one level down. ``in_each_process`` walks the whole tree, in
+which a collector's workers may have workers of their own. The functions are pickled, so they have
+to be defined at the top of a module.
+"""
 
 import importlib
 import os
@@ -51,6 +56,9 @@ def call_in_workers(
     """Call ``function`` on the environment or the collector of each of ``owner``'s workers.
 
     The workers must be idle. One of a ``MultiCollector`` drops a rollout that a message interrupts.
+
+    Returns:
+        The results, in the order of the workers. An error in a worker is raised here.
     """
     assignment = (_ATTRIBUTE, _Call(function))
     if isinstance(owner, MultiCollector):
@@ -106,21 +114,26 @@ def has_workers(part: object) -> bool:
 
 
 def in_each_process(root: object, function: Callable[[list[object]], Result]) -> list[Result]:
-    """Call ``function`` on the ``parts`` of a collector here, and then on those in each worker.
+    """Call ``function`` once in this process and once in each worker, which must be idle.
 
-    The results come in the same order in any run with the same layout. The workers must be idle.
+    Args:
+        root: A collector or an environment. With None, there is no call.
+        function: Gets the ``parts`` of ``root`` that are in its process, the outermost first.
+
+    Returns:
+        The results, which have the same order in any run with the same layout.
     """
     found = list(parts(root))
     results = [function(found)] if found else []
     for owner in filter(has_workers, found):
         # As bytes, tensors travel by value. A pipe would share their memory, with a file for each.
-        there = partial(_in_a_worker, pickle.dumps(function))
+        in_a_worker = partial(_in_a_worker, pickle.dumps(function))
         if is_on_ray(owner):
             calls = RayCalls[bytes](owner)
-            calls.send(there)
+            calls.send(in_a_worker)
             answers = calls.answers(wait=True)
         else:
-            answers = call_in_workers(owner, there)
+            answers = call_in_workers(owner, in_a_worker)
         results += chain(*map(pickle.loads, answers))
     return results
 
@@ -132,12 +145,15 @@ def _in_a_worker(function: bytes, root: object) -> bytes:
 def deal_to_processes(
     root: object, function: Callable[[list[object], Served], Result], states: Sequence[Served]
 ) -> list[Result]:
-    """Like :func:`in_each_process`, and give each call its own of the ``states`` that one made."""
-    by_process = dict(zip(in_each_process(root, _process), states, strict=True))
+    """Call ``function(parts, state)`` in each process, with that process's own of ``states``.
+
+    ``states`` are in the order of the results of :func:`in_each_process`.
+    """
+    by_process = dict(zip(in_each_process(root, _process_id), states, strict=True))
     return in_each_process(root, partial(_with_own_state, function, by_process))
 
 
-def _process(found: list[object]) -> tuple[str, int]:
+def _process_id(found: list[object]) -> tuple[str, int]:
     return platform.node(), os.getpid()
 
 
@@ -146,11 +162,11 @@ def _with_own_state(
     states: dict[tuple[str, int], Served],
     found: list[object],
 ) -> Result:
-    return function(found, states[_process(found)])
+    return function(found, states[_process_id(found)])
 
 
 def env_factories(collector: AsyncBatchedCollector) -> list[Callable[..., EnvBase]]:
-    """The very list from which the collector builds its environments when it starts."""
+    """Return the very list from which the collector builds its environments when it starts."""
     return collector._create_env_fn
 
 

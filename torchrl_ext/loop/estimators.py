@@ -1,4 +1,9 @@
-"""Describe the advantage estimators that a trainer and its loss have. Nothing here changes them."""
+"""Describe the advantage estimators that a trainer and its loss have. Nothing here changes them.
+
+An estimator runs in one of two places: in an op of the trainer, or inside an on-policy loss that
+finds no advantage in its minibatch. The value hooks adopt what is found here, and the rules and
+``explain`` judge it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +19,7 @@ from torchrl.trainers import ValueEstimatorHook
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext.common.findings import Refusal
-from torchrl_ext.common.networks import BATCH_NORMS
+from torchrl_ext.common.networks import BATCH_NORMS, modules_of
 from torchrl_ext.host.modules import chosen_estimator, shallow_copy, undecorated
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.facts import Facts
@@ -37,12 +42,15 @@ class EstimatorSource:
     estimator: ValueEstimatorBase
     keys: Keys
     replaces: list[Op] = field(default_factory=list)
+    """The ops that run it, which a hook that adopts it takes out."""
     aliases: dict[NestedKey, NestedKey] = field(default_factory=dict)
     """Further names for its outputs: the loss's name, mapped to the estimator's."""
     from_loss: bool = False
+    """Whether it is the one that the loss would run itself."""
     guessed: bool = False
     """Whether it has the loss's default settings, in place of ones that the trainer was given."""
     target_params: TensorDictBase | None = None
+    """Those of the critic's target network, with which the loss would value the next states."""
     current: Callable[[], ValueEstimatorBase | None] = lambda: None
     """Gives the estimator that stock TorchRL would run now, since a user may replace it."""
 
@@ -55,17 +63,18 @@ class EstimatorSource:
         return getattr(self.estimator, "time_dim", None)
 
     def writes(self, key: NestedKey | None) -> bool:
+        """Whether ``key`` is a name of its advantage or of its value target."""
         return key in (self.keys.advantage, self.keys.value_target) or key in self.aliases
 
 
 def loss_key(loss: LossModule, name: str) -> NestedKey | None:
-    """The key that the loss reads as ``name``, if it says."""
+    """Return the one key that the loss reads as ``name``, such as "advantage", if it says."""
     key = getattr(getattr(loss, "tensor_keys", None), name, None)
     return None if key is None or isinstance(key, list) else unravel_key(key)
 
 
 def keys_of(estimator: ValueEstimatorBase, loss: LossModule) -> Keys:
-    """An estimator's keys. A plain function is taken to use the loss's."""
+    """Return an estimator's keys. A plain function is taken to use the loss's."""
     inner = estimator_in(estimator)
     if inner is not None:
         return inner.tensor_keys
@@ -74,31 +83,30 @@ def keys_of(estimator: ValueEstimatorBase, loss: LossModule) -> Keys:
 
 
 def stock_sources(facts: Facts) -> list[EstimatorSource]:
-    """The estimators that the trainer's ops run, in the order of those ops."""
+    """Return the estimators that the trainer's ops run, in the order of those ops."""
     sources = []
     for op in facts.estimator_ops:
         estimator = _estimator_of_op(op)
         keys = keys_of(estimator, facts.loss)
-        sources.append(
-            EstimatorSource(estimator, keys, [op], current=partial(_estimator_of_op, op))
-        )
+        current = partial(_estimator_of_op, op)
+        sources.append(EstimatorSource(estimator, keys, replaces=[op], current=current))
     return sources
 
 
 def _estimator_of_op(op: Op) -> ValueEstimatorBase:
+    # A subclass of the hook may do more than call its estimator, and so is run whole.
     is_hook = type(op.function) is ValueEstimatorHook
     return undecorated(op.function.value_estimator if is_hook else op.function)
 
 
 def loss_source(facts: Facts) -> EstimatorSource:
-    """The estimator that the loss runs if it finds no advantage."""
+    """Return the estimator that the loss runs if it finds no advantage, or raise a ``Refusal``."""
     loss = facts.loss
     estimator = estimator_of_loss(loss)
     guessed = estimator is None and isinstance(facts.trainer, OnPolicyTrainer)
     if estimator is None:
-        if getattr(loss, "critic_network", None) is None or not getattr(
-            loss, "default_value_estimator", None
-        ):
+        has_critic = getattr(loss, "critic_network", None) is not None
+        if not (has_critic and getattr(loss, "default_value_estimator", None)):
             raise Refusal(
                 f"neither the trainer nor its loss ({type(loss).__name__}) has an advantage "
                 "estimator to adopt",
@@ -114,7 +122,7 @@ def loss_source(facts: Facts) -> EstimatorSource:
 
 
 def estimator_of_loss(loss: LossModule) -> ValueEstimatorBase | None:
-    """The estimator that the loss was given, from behind any proxy of an ``InLossValueHook``."""
+    """Return the estimator that the loss was given, from behind an ``InLossValueHook``'s proxy."""
     estimator = chosen_estimator(loss)
     return estimator.estimator if isinstance(estimator, InLossEstimator) else estimator
 
@@ -136,7 +144,8 @@ def normalizes(estimator: ValueEstimatorBase) -> bool:
 
 def fails_under_vmap(estimator: ValueEstimatorBase) -> bool:
     """Whether TorchRL's own critic pass would run layers under vmap that do not support it."""
-    critic, chunked = estimator.value_network, estimator.value_chunk_size or estimator.num_chunks
-    if critic is None or estimator.shifted or estimator.deactivate_vmap or chunked:
+    is_chunked = estimator.value_chunk_size or estimator.num_chunks
+    if estimator.shifted or estimator.deactivate_vmap or is_chunked:
         return False
-    return any(isinstance(part, (nn.RNNBase, *BATCH_NORMS)) for part in critic.modules())
+    layers = modules_of(estimator.value_network)
+    return any(isinstance(layer, (nn.RNNBase, *BATCH_NORMS)) for layer in layers)

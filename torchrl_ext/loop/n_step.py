@@ -1,4 +1,8 @@
-"""Find a trainer's n-step transforms, and say what they and the loss expect of each other."""
+"""Find a trainer's n-step transforms, and say what they and the loss expect of each other.
+
+TorchRL has two: ``MultiStep``, as a collector's ``postproc``, and ``MultiStepTransform``, on a
+buffer. Both sum the next n rewards, and move the next observation n steps on.
+"""
 
 from typing import TypeAlias
 
@@ -17,21 +21,29 @@ ONE_STEP_LOSSES = (IQLLoss, DiscreteIQLLoss, REDQLoss, REDQLoss_deprecated)
 
 
 def n_steps_in(part: object) -> list[NStep]:
-    """The n-step transforms in a collector's ``postproc``, or in a buffer's transform."""
+    """Return the n-step transforms in a collector's ``postproc``, or in a buffer's transform."""
     return [module for module in modules_of(part) if isinstance(module, NStep)]
 
 
 def n_steps_of(buffer: ReplayBuffer) -> list[NStep]:
-    """The n-step transforms of a buffer in this process."""
+    """Return the n-step transforms of a buffer in this process."""
     return n_steps_in(buffer.transform) if len(buffer.transform) else []
 
 
 def other_done_keys(n_step: NStep, flags: list[NestedKey]) -> list[NestedKey]:
-    """The transform's ``done_keys`` without ``flags``, which it then takes from a window's end."""
+    """Return the transform's ``done_keys`` without ``flags``.
+
+    It leaves its ``done_keys`` as they are at a window's first step, and takes any other key from
+    the window's end.
+    """
     return [key for key in n_step.done_keys if unravel_key(key) not in flags]
 
 
 def keys_read(loss: object, name: str) -> list[NestedKey]:
-    """What the loss, or the losses within it, call the entry whose usual key is ``name``."""
-    keys = [getattr(getattr(part, "tensor_keys", None), name, None) for part in modules_of(loss)]
-    return list(dict.fromkeys(unravel_key(key) for key in keys if key is not None)) or [name]
+    """Return the keys that the loss, and the losses within it, read as ``name``, e.g. "reward"."""
+    keys = []
+    for module in modules_of(loss):
+        key = getattr(getattr(module, "tensor_keys", None), name, None)
+        if key is not None:
+            keys.append(unravel_key(key))
+    return list(dict.fromkeys(keys)) or [name]

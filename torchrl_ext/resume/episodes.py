@@ -1,4 +1,14 @@
-"""Save the episodes that are under way, and go on with them, in every process of a collector."""
+"""Save the episodes that are under way, and go on with them, in every process of a collector.
+
+In each process, the *parts* are the collector, if it runs there, and every wrapper and simulator
+beneath it. Their state comes back in three ways:
+
+- a simulator plays its episode again (``replay``);
+- wrappers, transforms and the user's policy modules get their attributes back (``attributes``);
+- whatever else follows episodes, such as a collector or a recorder, is a ``Resumable``.
+
+The second works with new episodes too. The keys of a process's state are in users' saves.
+"""
 
 import os
 import pickle
@@ -10,14 +20,15 @@ from functools import partial
 from gymnasium import Env, Wrapper
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from torch import Tensor
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.collectors import Collector
 from torchrl.envs import SerialEnv, TransformedEnv
 
+from torchrl_ext.common.interceptors import Interceptors, intercepted_by
 from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.origins import is_library_code
 from torchrl_ext.common.saving import Resumable, fill
-from torchrl_ext.common.taps import Taps, tapped_by
 from torchrl_ext.host.collectors import CollectorProgress, LocalCollector
 from torchrl_ext.host.environments import GENERATOR, last_step, wrapped_by
 from torchrl_ext.host.workers import deal_to_processes, has_workers, in_each_process
@@ -26,25 +37,28 @@ from torchrl_ext.resume.attributes import LIBRARIES, attributes_of, restore_attr
 from torchrl_ext.resume.replay import Replay
 
 # The attributes of these hold all their state. CartPoleVectorEnv never resets all its carts.
-_PLAIN = (Wrapper, VectorWrapper, SyncVectorEnv, CartPoleVectorEnv)
+_STATE_IN_ATTRIBUTES = (Wrapper, VectorWrapper, SyncVectorEnv, CartPoleVectorEnv)
 
 
 def fallback_reason(facts: Facts, replay: bool | None) -> str | None:
-    """Say why a resumed run will start new episodes, if that is known beforehand."""
+    """Say why a resumed run will start new episodes, if that is known beforehand.
+
+    ``replay`` is the hook's argument. The workers must be idle.
+    """
     if replay is False:
         return "the hook has replay=False"
     if facts.lags:
         return "collection is asynchronous"
     if getattr(facts.collector, "trajs_per_batch", None):
         return "the collector holds unfinished trajectories back, for trajs_per_batch"
-    reasons = in_each_process(facts.collector, partial(_obstacle, bool(replay)))
+    reasons = in_each_process(facts.collector, partial(_reason_in_a_process, bool(replay)))
     return next(filter(None, reasons), None)
 
 
-def _obstacle(replay: bool, parts: Sequence[object]) -> str | None:
+def _reason_in_a_process(replay: bool, parts: Sequence[object]) -> str | None:
     for part in parts:
         name = type(part).__name__
-        if is_simulator(part):
+        if _is_simulator(part):
             if not (replay or is_library_code(type(part), LIBRARIES)):
                 return (
                     f"a replay would really step {name}, which is not one of Gymnasium's or ALE's "
@@ -57,13 +71,13 @@ def _obstacle(replay: bool, parts: Sequence[object]) -> str | None:
     return None
 
 
-def is_simulator(part: object) -> bool:
+def _is_simulator(part: object) -> bool:
     """Whether it is a single Gymnasium environment, and no wrapper."""
     return isinstance(part, Env) and not isinstance(part, Wrapper)
 
 
 def _passes_steps_on(part: object) -> bool:
-    known = (*_PLAIN, SerialEnv, Collector, LocalCollector)
+    known = (*_STATE_IN_ATTRIBUTES, SerialEnv, Collector, LocalCollector)
     return isinstance(part, known) or wrapped_by(part) is not None
 
 
@@ -73,29 +87,29 @@ def _waits_to_reset(env: AsyncVectorEnv, collector: object) -> bool:
     return env.autoreset_mode is AutoresetMode.NEXT_STEP and not resets_at_once
 
 
-def record(facts: Facts, taps: Taps) -> None:
-    """Give every simulator a ``Replay``. Those in this process last until ``taps`` are removed."""
-    in_each_process(facts.collector, partial(_record, taps))
+def record(facts: Facts, interceptors: Interceptors) -> None:
+    """Give every simulator a ``Replay``. Closing ``interceptors`` ends those in this process."""
+    in_each_process(facts.collector, partial(_record, interceptors))
 
 
-def _record(taps: Taps, parts: Sequence[object]) -> None:
-    for simulator in filter(is_simulator, parts):
-        Replay(simulator, taps)  # type: ignore[arg-type]
+def _record(interceptors: Interceptors, parts: Sequence[object]) -> None:
+    for simulator in filter(_is_simulator, parts):
+        Replay(simulator, interceptors)  # type: ignore[arg-type]
 
 
 def shield_workers(facts: Facts) -> None:
-    """Ctrl-C reaches every process of a terminal, and the save needs the workers alive."""
+    """Have workers ignore Ctrl-C, which reaches all processes, since the save needs them alive."""
     in_each_process(facts.collector, partial(_ignore_ctrl_c, os.getpid()))
 
 
-def _ignore_ctrl_c(trainers_process: int, parts: Sequence[object]) -> None:
-    if os.getpid() != trainers_process:
+def _ignore_ctrl_c(main_process: int, parts: Sequence[object]) -> None:
+    if os.getpid() != main_process:
         with suppress(ValueError):  # an actor of Ray's may be called outside its main thread
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def save_episodes(facts: Facts, whole: bool) -> list[bytes]:
-    """The state of each process. Unless ``whole``, only that which new episodes can use too."""
+    """Return each process's pickled state. Unless ``whole``, only what new episodes can use."""
     return in_each_process(facts.collector, partial(_save, whole))
 
 
@@ -106,14 +120,19 @@ def restore_episodes(facts: Facts, states: Sequence[bytes], whole: bool) -> None
 
 def _save(whole: bool, parts: Sequence[object]) -> bytes:
     holders = list(_holders(parts))
+    followers = _resumables(parts) if whole else ()
     state = {
         "layout": _layout(holders),
         "attributes": [attributes_of(holder, names) for holder, names in holders],
-        "last_steps": [{key: x.clone() for key, x in last_step(part).items()} for part in parts],
+        "last_steps": [_copy_of_last_step(part) for part in parts],
         "global": GlobalRNGState().state_dict(),
-        "progress": [(type(x).__name__, x.progress()) for x in _resumables(parts) if whole],
+        "progress": [(type(follower).__name__, follower.progress()) for follower in followers],
     }
     return pickle.dumps(state, protocol=5)
+
+
+def _copy_of_last_step(part: object) -> dict[str, Tensor]:
+    return {key: tensor.clone() for key, tensor in last_step(part).items()}
 
 
 def _restore(whole: bool, parts: Sequence[object], saved: bytes) -> None:
@@ -132,7 +151,8 @@ def _restore(whole: bool, parts: Sequence[object], saved: bytes) -> None:
 
 
 def _go_on(resumables: Sequence[Resumable], saved: Sequence[tuple[str, dict]]) -> None:
-    if [type(resumable).__name__ for resumable in resumables] != [name for name, _ in saved]:
+    names = [type(resumable).__name__ for resumable in resumables]
+    if names != [name for name, _ in saved]:
         raise ValueError("it was saved with other hooks, or another replay setting")
     for resumable, (_, progress) in zip(resumables, saved, strict=True):
         resumable.go_on(progress)
@@ -141,9 +161,9 @@ def _go_on(resumables: Sequence[Resumable], saved: Sequence[tuple[str, dict]]) -
 def _holders(parts: Sequence[object]) -> Iterator[tuple[object, list[str]]]:
     """The objects whose attributes are saved, each with their names, or with none for all."""
     for part in parts:
-        if is_simulator(part):
+        if _is_simulator(part):
             yield part, [GENERATOR]
-        elif isinstance(part, _PLAIN):
+        elif isinstance(part, _STATE_IN_ATTRIBUTES):
             yield part, []
         elif isinstance(part, TransformedEnv):
             yield from ((transform, []) for transform in modules_of(part.transform))
@@ -161,4 +181,6 @@ def _resumables(parts: Sequence[object]) -> Iterator[Resumable]:
     for part in parts:
         if isinstance(part, Collector):
             yield CollectorProgress(part)
-        yield from (x for x in (part, *tapped_by(part, "step")) if isinstance(x, Resumable))
+        for candidate in (part, *intercepted_by(part, "step")):
+            if isinstance(candidate, Resumable):
+                yield candidate

@@ -1,4 +1,8 @@
-"""A run's folder: its lock, its saves, and what a kill leaves there."""
+"""A run's folder: its lock, its saves, and what a kill leaves there.
+
+The saves are those of TorchRL's ``CheckpointRotation``: ``checkpoint-<frames, in 12 digits>``, as
+a directory or as an archive.
+"""
 
 import shutil
 import zipfile
@@ -32,30 +36,30 @@ def exclusive(directory: Path) -> Iterator[None]:
     with lock:
         # TorchRL writes a save, and deletes an old one, under a hidden name.
         for leftover in directory.glob(".checkpoint-*"):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
         yield
 
 
 def saves_in(directory: Path) -> list[Path]:
-    """The newest first. Unlike a ``CheckpointRotation``, this lists those that cannot be read."""
+    """Return the saves, newest first. Unlike a ``CheckpointRotation``, it lists unreadable ones."""
     return sorted(directory.glob(f"checkpoint-{'[0-9]' * 12}*"), reverse=True)
 
 
 def latest_whole_save(directory: Path) -> Path | None:
-    """Return the save to go on from, and set aside any later ones, which are damaged."""
+    """Return the save to go on from, and set aside any later ones, which are damaged.
+
+    Returns None if there is no save. If all are damaged, it raises and changes nothing.
+    """
     damaged: dict[Path, str] = {}
     for save in saves_in(directory):
-        if file := _damage(save):
-            damaged[save] = file
-            continue
-        for path, file in damaged.items():
-            # The rotation would count it among those that it keeps.
-            aside = path.with_name(f"damaged-{path.stat().st_mtime_ns}-{path.name}")
-            warn(
-                f"{path} is damaged: {file} is missing, or is not as it was saved. It is now "
-                f"{path.rename(aside).name}, and the run goes on from {save.name}."
-            )
-        return save
+        file = _damaged_file_of(save)
+        if file is None:
+            _set_aside(damaged, save)
+            return save
+        damaged[save] = file
     if damaged:
         raise Refusal(
             f"every save in {directory} is damaged",
@@ -64,7 +68,17 @@ def latest_whole_save(directory: Path) -> Path | None:
     return None
 
 
-def _damage(save: Path) -> str | None:
+def _set_aside(damaged: dict[Path, str], whole_save: Path) -> None:
+    """Rename damaged saves, which the rotation would count among those that it keeps."""
+    for save, file in damaged.items():
+        aside = save.rename(save.with_name(f"damaged-{save.stat().st_mtime_ns}-{save.name}"))
+        warn(
+            f"{save} is damaged: {file} is missing, or is not as it was saved. It is now "
+            f"{aside.name}, and the run goes on from {whole_save.name}."
+        )
+
+
+def _damaged_file_of(save: Path) -> str | None:
     if not Checkpoint.is_checkpoint(save):
         return "manifest.json"
     if save.is_file():

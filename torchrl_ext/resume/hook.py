@@ -19,11 +19,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
-from torchrl.checkpoint import Checkpoint, CheckpointError, CheckpointRotation
+from tensordict.nn import TensorDictModuleBase
+from torch.optim import Optimizer
+from torchrl.checkpoint import (
+    Checkpoint,
+    CheckpointError,
+    CheckpointRotation,
+    StateDictCheckpointAdapter,
+)
+from torchrl.collectors import BaseCollector
 
 from torchrl_ext.common.findings import Refusal, warn
+from torchrl_ext.common.interceptors import Interceptors
 from torchrl_ext.common.numbers import check_format, whole_number
-from torchrl_ext.common.taps import Taps
 from torchrl_ext.fixes import checkpoint_guard, epsilon_on_resume, save_points
 from torchrl_ext.fixes.evaluator_thread import wait_for_evaluations
 from torchrl_ext.fixes.unsaved_state import FORMAT_VERSION, start_new_episodes
@@ -163,9 +171,13 @@ class ResumeHook(Hook):
         """Load before the other hooks plan, since they go on from their saved counts."""
         _check_can_pause(facts)
         trainer = facts.trainer
-        trainer.checkpoint = trainer.checkpoint or Checkpoint()
+        trainer.checkpoint = trainer.checkpoint or _quick_checkpoint()
         self._component = component = self._component or _Component(facts, self._replay)
-        with exclusive(self.directory), trainer.stop_on_signal(), closing(Taps()) as taps:
+        with (
+            exclusive(self.directory),
+            trainer.stop_on_signal(),
+            closing(Interceptors()) as interceptors,
+        ):
             save = latest_whole_save(self.directory)
             self._loaded = None if save is None else _load(facts, save, component.settings)
             # Only now, since a strict load fails on a component that the save lacks.
@@ -179,7 +191,7 @@ class ResumeHook(Hook):
             mark.touch()
             episodes.shield_workers(facts)
             if component.fallback_reason is None:
-                episodes.record(facts, taps)
+                episodes.record(facts, interceptors)
             yield
 
     def _plan(self, hooks: Sequence[Hook], facts: Facts) -> ResumePlan:
@@ -251,6 +263,15 @@ class _Component:
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         pass
+
+
+def _quick_checkpoint() -> Checkpoint:
+    """By default a save makes a file for each tensor, which is most of what a small one costs."""
+    checkpoint = Checkpoint()
+    in_one_file = StateDictCheckpointAdapter("consolidated")
+    for kind in (TensorDictModuleBase, Optimizer, BaseCollector):
+        checkpoint.register_adapter(kind, in_one_file)
+    return checkpoint
 
 
 def _load(facts: Facts, save: Path, settings: Mapping[str, str]) -> _Saved:

@@ -1,6 +1,8 @@
 """Bring a Gymnasium simulator back to the middle of its episode, by playing that episode again.
 
 The record is made at the innermost environment, so a replay runs none of its wrappers.
+Simulators have no common way to save their state, but one that starts from the same state and gets
+the same actions repeats itself. The last observation shows whether it did.
 """
 
 from collections import deque
@@ -13,9 +15,9 @@ from gymnasium import Env
 from gymnasium.utils.env_checker import data_equivalence
 from torchrl.checkpoint import GlobalRNGState
 
+from torchrl_ext.common.interceptors import Interceptors
 from torchrl_ext.common.origins import is_library_code
 from torchrl_ext.common.saving import Resumable
-from torchrl_ext.common.taps import Taps
 from torchrl_ext.host.environments import GENERATOR
 from torchrl_ext.resume.attributes import LIBRARIES, Attributes, attributes_of, restore_attributes
 
@@ -23,7 +25,8 @@ MAX_STEPS = 110_000  # an Atari game lasts at most 108,000 frames
 _NUMBERS = (np.number, int)
 
 
-# What a reset started from. The last two are kept for a user's simulator, and for Atari.
+# What a reset started from. "global" holds the process's random generators, and is kept for a
+# user's simulator. "emulator" is kept for Atari.
 _Start = TypedDict(
     "_Start",
     {"args": tuple, "kwargs": dict, "attributes": Attributes, "global": dict, "emulator": object},
@@ -34,24 +37,28 @@ _Start = TypedDict(
 class _Progress(TypedDict):
     start: _Start
     actions: list[object] | None
+    """None if there were too many to keep."""
     observation: object
 
 
 class Replay(Resumable[_Progress]):
-    """Keeps a simulator's state from before its last reset, and the actions since."""
+    """Keeps a simulator's state from before its last reset, and the actions since.
 
-    def __init__(self, simulator: Env, taps: Taps) -> None:
+    Its name, and the keys of its progress, are in users' saves.
+    """
+
+    def __init__(self, simulator: Env, interceptors: Interceptors) -> None:
         self._simulator, self._name = simulator, type(simulator).__name__
         self._is_users = not is_library_code(type(simulator), LIBRARIES)
         self._emulator = getattr(simulator, "ale", None)
-        self._step, self._reset = simulator.step, simulator.reset
+        self._step, self._reset = simulator.step, simulator.reset  # which a replay does not record
         # A collector makes its first reset when it is built, so that one is not seen here. A
         # resumed program has made the same reset, if it seeds its environments.
         self._start: _Start = {}
         self._actions: deque[object] = deque(maxlen=MAX_STEPS + 1)
         self._observation: object = None
-        taps.add(simulator, "step", self._record_step)
-        taps.add(simulator, "reset", self._record_reset)
+        interceptors.add(simulator, "step", self._record_step)
+        interceptors.add(simulator, "reset", self._record_reset)
 
     def progress(self) -> _Progress:
         return {

@@ -1,4 +1,9 @@
-"""The settings that a resumed run has to share with the saved one."""
+"""The settings that a resumed run has to share with the saved one.
+
+A save that is loaded into another program would go on as a mixture of the two, and nothing would
+say so. These settings are saved as text, and compared before a load. Their names are in users'
+saves: one that is renamed is no longer compared.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,13 +27,24 @@ Setting = tuple[str, object]
 _OF_THE_TRAINER = ("seed", "frame_skip", "num_epochs", "optim_steps_per_batch", "clip_norm")
 _OF_AN_OPTIMIZER = {"lr", "betas", "eps", "weight_decay", "momentum"}
 _MAY_CHANGE = {"annealing_num_steps"}  # programs work it out from total_frames, which may grow
+# A process that is given no seed draws one of 64 bits, and so has another each time.
+_LEAST_DRAWN_SEED = 2**32
 
 
 def settings_of(facts: Facts) -> dict[str, str]:
-    """Read them from a trainer that has not been loaded, before a schedule has moved any."""
-    in_envs = chain(*in_each_process(facts.collector, _of_environments))
+    """Return the settings by name, as text.
+
+    Call it on a trainer that has not been loaded, before a schedule has moved any.
+    """
+    settings = chain(
+        _of_the_trainer(facts),
+        _of_the_optimizers(facts),
+        _of_the_modules(facts),
+        _of_the_targets_and_buffer(facts),
+        *in_each_process(facts.collector, _of_environments),
+    )
     values = defaultdict(list)
-    for name, value in chain(_of_the_trainer(facts), _of_the_learner(facts), in_envs):
+    for name, value in settings:
         values[name].append(str(value))
     # Several parts of one class, as in a batch of environments, mostly agree.
     return {name: " and ".join(dict.fromkeys(texts)) for name, texts in values.items()}
@@ -40,31 +56,39 @@ def _of_the_trainer(facts: Facts) -> Iterator[Setting]:
     yield "init_random_frames", facts.warm_up
     yield "loss", type(facts.loss).__name__
     yield "hooks", sorted(type(module).__name__ for module in facts.modules.values())
-    # A process that is given no seed draws one of 64 bits, and so has another each time.
-    if (seed := torch.initial_seed()) < 2**32:
-        yield "torch.manual_seed", seed
+    if torch.initial_seed() < _LEAST_DRAWN_SEED:
+        yield "torch.manual_seed", torch.initial_seed()
 
 
-def _of_the_learner(facts: Facts) -> Iterator[Setting]:
-    trainer, buffer = facts.trainer, facts.buffer
-    held = [trainer, facts.stepper, *facts.modules.values()]
-    for optimizer in chain(*(getattr(holder, "__dict__", {}).values() for holder in held)):
-        if isinstance(optimizer, torch.optim.Optimizer):
-            for name in sorted(_OF_AN_OPTIMIZER & optimizer.defaults.keys()):
-                yield f"optimizer.{name}", optimizer.defaults[name]
-    estimators = [estimator_in(op.function) for op in facts.estimator_ops]
-    modules = [*modules_of(facts.loss), *modules_of(facts.postproc), *estimators]
-    modules.append(getattr(trainer, "greedy_module", None))
-    for module in (each for each in modules if each is not None):
+def _of_the_optimizers(facts: Facts) -> Iterator[Setting]:
+    for holder in (facts.trainer, facts.stepper, *facts.modules.values()):
+        for value in getattr(holder, "__dict__", {}).values():
+            if isinstance(value, torch.optim.Optimizer):
+                for name in sorted(_OF_AN_OPTIMIZER & value.defaults.keys()):
+                    yield f"optimizer.{name}", value.defaults[name]
+
+
+def _of_the_modules(facts: Facts) -> Iterator[Setting]:
+    """Those of the loss and its networks, the postproc, the estimators and the exploration."""
+    modules = [*modules_of(facts.loss), *modules_of(facts.postproc)]
+    modules += [estimator_in(op.function) for op in facts.estimator_ops]
+    modules.append(getattr(facts.trainer, "greedy_module", None))
+    for module in modules:
+        if module is None:
+            continue
         yield from _arguments(module, module.named_buffers(recurse=False))
         for name, param in module.named_parameters(recurse=False):
             if not nn.parameter.is_lazy(param):
                 yield f"the shape of {name}", tuple(param.shape)
-    others = [*map(updater_of, facts.target_ops)]
+
+
+def _of_the_targets_and_buffer(facts: Facts) -> Iterator[Setting]:
+    buffer = facts.buffer
+    parts = [*map(updater_of, facts.target_ops)]
     if buffer is not None and not is_remote(buffer):
         yield "batch_size", facts.batch_size
-        others += [buffer.storage, buffer.sampler, *modules_of(buffer.transform)]
-    yield from chain(*map(_arguments, others))
+        parts += [buffer.storage, buffer.sampler, *modules_of(buffer.transform)]
+    yield from chain(*map(_arguments, parts))
 
 
 def _of_environments(parts: Sequence[object]) -> list[Setting]:
