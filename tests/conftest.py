@@ -15,9 +15,11 @@ from torchrl_ext.trace.tape import Tape
 
 torch.set_num_threads(1)
 # Workers get their arguments pickled, as under TorchRL's "spawn", but need not import torch again.
+# Nor what a test's module imports, or Stable-Baselines3, which TorchRL's GymWrapper looks for.
+PRELOADED = ["torchrl_ext", "pytest", "torchrl.trainers.algorithms.configs", "stable_baselines3"]
 if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_start_method("forkserver", force=True)
-    multiprocessing.set_forkserver_preload(["torchrl_ext"])
+    multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 def pytest_addoption(parser):

@@ -96,7 +96,7 @@ def td_mpc2():
         total_frames=12,
         loss_module=TdMpc2Loss(*parts, horizon=1),
         planner=planner,
-        optimizer_model=torch.optim.Adam(each for each in model if each.requires_grad),
+        optimizer_model=torch.optim.Adam(param for param in model if param.requires_grad),
         optimizer_actor=torch.optim.Adam(parts[1].parameters()),
         replay_buffer=make_buffer(sampler=sampler),
         progress_bar=False,

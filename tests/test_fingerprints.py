@@ -48,6 +48,7 @@ def test_the_installed_torchrl_is_the_one_that_was_copied():
     assert not sorted(name for name, digest in stored if fingerprint(find(name)) != digest), RENEW
 
 
+@pytest.mark.slow
 def test_every_function_that_the_fast_path_skips_has_a_fingerprint():
     found, unchecked = bypassed.measure()
     assert not unchecked, "These are skipped with no call of can_bypass or fallback_reason."
@@ -124,6 +125,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls, name, hook, make", CHANGES, ids=[row[1] for row in CHANGES])
 def test_a_changed_function_runs_as_often_as_without_the_hook_and_is_named_once(
     cls, name, hook, make, release, monkeypatch

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torchrl import timeit
 from torchrl.collectors import Collector, MultiAsyncCollector
 from torchrl.data import Bounded
 from torchrl.envs import GymEnv, SerialEnv, Transform, TransformedEnv
@@ -85,6 +86,7 @@ from torchrl_ext.host.trainers import (
     STAGES,
     STEPPER_METHODS,
     UPDATE_METHODS,
+    insert_op,
     last_targets,
     log_values,
     ops_at,
@@ -100,6 +102,20 @@ def test_op_lists_hold_the_wrapped_op_and_its_kwargs(stage, name):
     trainer.register_op(stage, print, end="")
     timed, kwargs = getattr(trainer, name)[-1]
     assert (timed.__wrapped__, kwargs) == (print, {"end": ""})
+
+
+@pytest.mark.parametrize("log_timings", [False, True])
+def test_an_inserted_op_is_timed_only_if_the_trainer_logs_its_timings(log_timings):
+    trainer, calls = off_policy.make_trainer(frames=6, log_timings=log_timings), []
+
+    def inserted():
+        calls.append(1)
+
+    timeit.erase()
+    op = insert_op(trainer, "post_steps", 0, inserted)
+    trainer.train()
+    assert calls == [1] and ops_at(trainer, "post_steps")[0] == op
+    assert bool(timeit.todict().get("hook/inserted")) == log_timings
 
 
 def test_trainer_modules():
@@ -121,6 +137,7 @@ def test_ctx_factory_in_the_recurrent_mode_decorator():
     assert undecorated(other) is other
 
 
+@pytest.mark.slow
 def test_orig_mod_of_a_compiled_module():
     gae = GAE(gamma=0.9, lmbda=0.9, value_network=None)
     assert undecorated(torch.compile(gae, backend="eager")) is gae
@@ -175,7 +192,7 @@ def test_log_dict_holds_a_list_for_each_log():
 def test_updater_targets_holds_one_tree_for_each_network():
     trainer = off_policy.make_trainer("DDPG")
     bias = trainer.loss_module.target_value_network_params["module", "2", "bias"]
-    assert [each.data_ptr() for each in last_targets(trainer.updater)] == [bias.data_ptr()]
+    assert [param.data_ptr() for param in last_targets(trainer.updater)] == [bias.data_ptr()]
 
 
 def test_a_buffer_calls_its_sampler_s_set_sample_names_and_empty_and_hands_it_its_rng():
@@ -229,7 +246,7 @@ def test_log_values_reach_the_logger():
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
 def test_the_fused_kernels_make_adam_s_second_step(cls):
     weights = [torch.tensor([1.0, -2.0], requires_grad=True) for _ in range(2)]
-    ours, theirs = (cls([each], lr=0.1, weight_decay=0.5, foreach=False) for each in weights)
+    ours, theirs = (cls([param], lr=0.1, weight_decay=0.5, foreach=False) for param in weights)
     for optimizer, weight in zip((ours, theirs), weights, strict=True):
         weight.grad = torch.tensor([3.0, 0.5])
         optimizer.step()
@@ -358,14 +375,15 @@ def test_hook_tables_of_optimizers():
         assert step_hooks(optimizer) == [abs, print, min, max]
 
 
+@pytest.mark.slow
 def test_a_module_s_members_and_the_marks_of_compilation():
     norm = torch.nn.BatchNorm1d(1)
     module = torch.nn.Sequential(norm)
-    names = {name for each in (module, norm) for space in members_of(each) for name in space}
+    names = {name for part in (module, norm) for table in members_of(part) for name in table}
     assert names == {"0", *norm.state_dict()}
     assert not any(map(is_compiled, [module, close, torch.compiler.disable(close)]))
     norm.compile(backend="eager")
-    compiled = [torch.compile(each, backend="eager") for each in (module, close)]
+    compiled = [torch.compile(code, backend="eager") for code in (module, close)]
     assert all(map(is_compiled, [norm, *compiled]))
 
 
@@ -397,6 +415,7 @@ def test_a_lock_knows_its_holder_and_its_semaphore(kind):
     assert semaphore_of(lock) != semaphore_of(other)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
 def test_a_worker_stores_a_rollout_on_request_and_answers_weight_copies_on_a_queue():
     buffer, actor = off_policy.make_buffer(), tiny.make_actor()
@@ -483,9 +502,11 @@ def subclasses(cls):
 
 def test_no_transform_that_is_taken_to_compute_steps_or_masks_its_environment():
     suspicious, found = {"base_env", "step", "step_mdp", "update_mask", "time"}, set()
-    for cls in (each for each in subclasses(Transform) if each.__module__.startswith("torchrl.")):
-        methods = [getattr(cls, x) for x in ("_step", "_call", "_inv_call", "_apply_transform")]
-        names = set().union(*(inspect.unwrap(each).__code__.co_names for each in methods))
+    for cls in (sub for sub in subclasses(Transform) if sub.__module__.startswith("torchrl.")):
+        methods = [
+            getattr(cls, name) for name in ("_step", "_call", "_inv_call", "_apply_transform")
+        ]
+        names = set().union(*(inspect.unwrap(method).__code__.co_names for method in methods))
         if names & suspicious or {"parent", "_step"} <= names:
             found.add(cls.__name__)
             assert not only_computes(object.__new__(cls)), cls

@@ -64,4 +64,4 @@ def train(trainer):
 
 
 def weights(trainer):
-    return torch.cat([each.detach().flatten() for each in trainer.loss_module.parameters()])
+    return torch.cat([param.detach().flatten() for param in trainer.loss_module.parameters()])

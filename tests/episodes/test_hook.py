@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import tempfile
 import warnings
 from functools import partial
@@ -155,7 +156,11 @@ ENVIRONMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", ENVIRONMENTS)
+def slow_in_workers(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * ("workers" in name)) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_in_workers(ENVIRONMENTS))
 def test_the_true_return_of_every_episode(name):
     env = ENVIRONMENTS[name]()
     check(run(env, ext.FastCollectHook(), RewardNormalizer()), 24, (0, 3))
@@ -164,7 +169,7 @@ def test_the_true_return_of_every_episode(name):
 @pytest.mark.parametrize("wrapper", [gyms.native, wrappers.vector.NormalizeReward])
 def test_ppo_on_environments_that_spend_a_step_on_a_reset(wrapper):
     trainer = on_policy(
-        collector=lambda policy, **x: ext.VectorCollector(wrapper(vector()), policy, **x)
+        collector=lambda policy, **sizes: ext.VectorCollector(wrapper(vector()), policy, **sizes)
     )
     add(trainer, stats := ext.EpisodeStatsHook(), ext.EpochValueHook()).train()
     check_returns(stats)
@@ -241,11 +246,13 @@ def scaled_and_summed():
     return envs.TransformedEnv(normalised(), envs.Compose(scaling(), envs.RewardSum()))
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_synchronous_collector():
     check(run(None, collector=in_workers(MultiSyncCollector, scaled_and_summed)), 24, (0, 0))
 
 
 @pytest.mark.parametrize("way", ["throttled", "iterated"])
+@pytest.mark.slow
 def test_the_workers_of_an_asynchronous_collector(way):
     collector = in_workers(MultiAsyncCollector, scaled_and_summed)
     if way == "iterated":
@@ -258,6 +265,7 @@ def test_the_workers_of_an_asynchronous_collector(way):
     assert stats.transitions == sorted(stats.transitions)
 
 
+@pytest.mark.slow
 def test_workers_that_torchrl_starts_before_any_op():
     collector = in_workers(MultiAsyncCollector, scaled_and_summed)
     settings = {"owned": True, "async_collection": True, "frames": 10**4, "warm_up": 10**4}
@@ -268,9 +276,13 @@ def test_workers_that_torchrl_starts_before_any_op():
     assert 2 in stats.lengths[:6]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has torch")
+@pytest.mark.slow
 def test_workers_that_have_workers_leave_no_files_behind(tmp_path, monkeypatch):
     def collector(policy, **kwargs):
-        make = partial(serial, envs.StepCounter(4), cls=envs.ParallelEnv, wrapper=Doubled)
+        # A worker has no fork server yet, and a new one would import torch again.
+        forked = partial(envs.ParallelEnv, mp_start_method="fork")
+        make = partial(serial, envs.StepCounter(4), cls=forked, wrapper=Doubled)
         built = MultiSyncCollector([make], policy, cat_results=0, **kwargs)
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
         return built
@@ -279,6 +291,7 @@ def test_workers_that_have_workers_leave_no_files_behind(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("torchrl_ext*"))
 
 
+@pytest.mark.slow
 def test_a_worker_gives_up_its_episode_when_the_collector_restarts():
     env = envs.ParallelEnv(1, normalised)
     stats = run(env, collector={"reset_at_each_iter": True}, frames=18)
@@ -286,6 +299,7 @@ def test_a_worker_gives_up_its_episode_when_the_collector_restarts():
 
 
 @pytest.mark.parametrize("started", [False, True])
+@pytest.mark.slow
 def test_a_collector_that_builds_its_environments_when_it_starts(started):
     sizes = {"frames_per_batch": 30, "env_backend": "threading"}
     collector = AsyncBatchedCollector([normalised], policy=make_loss("plain")[1], **sizes)
@@ -302,6 +316,7 @@ def test_a_collector_that_builds_its_environments_when_it_starts(started):
         assert returns == {"": length * (length + 1) / 2}
 
 
+@pytest.mark.slow
 def test_a_collector_in_a_thread():
     trainer = background.make_trainer("thread", frames=48)
     add(trainer, stats := ext.EpisodeStatsHook(), ext.ThrottledOptimizerHook(train_freq=6)).train()
@@ -345,11 +360,11 @@ NOT_GYMNASIUM = {
     "bare": Steps,
     "transformed": lambda: Steps().append_transform(Halved()),
     "serial": lambda: envs.SerialEnv(2, [partial(halved_steps, first) for first in (0, 3)]),
-    "parallel": lambda: envs.ParallelEnv(2, [partial(halved_steps, first) for first in (0, 3)]),
+    "in workers": lambda: envs.ParallelEnv(2, [partial(halved_steps, first) for first in (0, 3)]),
 }
 
 
-@pytest.mark.parametrize("name", NOT_GYMNASIUM)
+@pytest.mark.parametrize("name", slow_in_workers(NOT_GYMNASIUM))
 def test_the_true_return_of_a_torchrl_environment_under_a_limit(name):
     limits = {"max_frames_per_traj": 4, "postproc": scaled}
     stats = run(NOT_GYMNASIUM[name](), ext.FastCollectHook(), collector=limits)
@@ -427,7 +442,9 @@ def test_a_copy_of_the_environment_is_not_counted():
 
 
 def fire_until_the_end(env, frames):
-    fire = TensorDictModule(lambda x: torch.ones(len(x), dtype=int), ["observation"], ["action"])
+    fire = TensorDictModule(
+        lambda obs: torch.ones(len(obs), dtype=int), ["observation"], ["action"]
+    )
     collector = ext.VectorCollector(env, fire, frames_per_batch=frames)
     sizes = {"total_frames": frames, "frame_skip": 1, "optim_steps_per_batch": 0}
     trainer = Trainer(
@@ -439,6 +456,7 @@ def fire_until_the_end(env, frames):
     return stats, rollouts[0][0]["next"]
 
 
+@pytest.mark.slow
 def test_ale_s_score_is_logged_if_it_is_clipped_outside_and_otherwise_the_hook_says_so():
     gym.register_envs(pytest.importorskip("ale_py"))
     options = {"max_num_frames_per_episode": 500, "noop_max": 0, "repeat_action_probability": 0}
@@ -478,6 +496,7 @@ def test_a_pool_s_score_is_read_from_its_info():
     assert stats.returns == [3, 6, 10, 15] and stats.lengths == [2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_envpool_s_score_is_that_of_the_same_game_unclipped():
     make = partial(pytest.importorskip("envpool").make_gymnasium, "SpaceInvaders-v5", num_envs=1)
     stats, _ = fire_until_the_end(make(reward_clip=True, episodic_life=True), 800)
@@ -532,7 +551,11 @@ def test_the_logger_gets_every_episode_and_the_bar_their_mean(capsys):
 
 @pytest.mark.parametrize(
     "make",
-    [tiny.ppo_trainer, partial(tiny.ppo_trainer, telemetry="minimal"), make_trainer],
+    [
+        tiny.ppo_trainer,
+        partial(tiny.ppo_trainer, telemetry="minimal"),
+        partial(make_trainer, episode_reward_key="episode_reward"),
+    ],
     ids=["PPO", "PPO with few logs", "DQN"],
 )
 def test_the_bar_loses_torchrl_s_step_statistics_and_keeps_the_user_s(make, capsys):
@@ -572,6 +595,7 @@ def test_it_survives_a_resume(tmp_path):
             stats.load_state_dict(stats.state_dict() | damage)
 
 
+@pytest.mark.slow
 def test_it_changes_no_result_and_leaves_the_environment_as_it_was():
     weights = []
     for hooks in ([], [ext.EpisodeStatsHook()]):

@@ -45,6 +45,7 @@ def test_a_second_block_goes_on_counting():
     ],
     ids=["in step", "asynchronous", "filling a buffer"],
 )
+@pytest.mark.slow
 def test_a_collector_with_workers(kind):
     stats, collector = ext.EpisodeStatsHook(), kind([stairs.wrapped] * 2, **SIZES)
     with stats.watch(collector):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import tempfile
 from functools import partial
 
 import cloudpickle
@@ -31,18 +32,27 @@ HOOKS = {
     "fast": ext.FastUpdateHook,
     "collect": ext.FastCollectHook,
     "stats": ext.EpisodeStatsHook,
+    "resume": lambda: ext.ResumeHook(tempfile.mkdtemp()),
     "loop": partial(ext.LoopCheckHook, ignore=set(FAULTS) - {"weights never move"}),
 }
 VALUE = {"rollout", "epoch", "in loss"}
 
 
+@pytest.fixture(autouse=True)
+def temporary_folders(tmp_path, monkeypatch):
+    """Each ``ResumeHook`` has a folder of its own, which pytest removes."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
 def works_with(name):
+    anywhere = {"fast", "loop", "collect", "stats", "resume"}
     if name in ("PPOTrainer", "A2CTrainer", "ReinforceTrainer", "OnPolicyTrainer"):
-        return {*VALUE, "ratio", "kl", "fast"}
+        return anywhere | {*VALUE, "ratio", "kl"}
     if name in ("TdMpc2Trainer", "GRPOTrainer"):
-        return {"fast"}
-    offline = name in ("OfflineToOnlineTrainer", "FQLTrainer")
-    return {"sync", "fast"} if offline else {"throttle", "sync", "fast"}
+        return anywhere
+    if name in ("OfflineToOnlineTrainer", "FQLTrainer"):
+        return anywhere | {"sync"}
+    return anywhere | {"throttle", "sync"}
 
 
 def parts(trainer):
@@ -69,44 +79,62 @@ def crash(*results):
     raise Crash
 
 
-def try_pair(trainer, pair, crashes, pickler):
-    """Return whether it trained."""
+def try_hooks(trainer, names, crashes):
+    """Return whether it trained. Either way, check that the trainer is as it was."""
+    try:
+        pickler = pickle.dumps(parts(trainer)) and pickle
+    except AttributeError:  # TorchRL's losses with several critics hold a closure of their own
+        pickler = cloudpickle
     if crashes:
         trainer.register_op("post_optim", crash)
+    weights = watch.weights(trainer)
     try:
-        for name in pair:
+        for name in names:
             before = settings(trainer)
             HOOKS[name]().register(trainer)
         before = settings(trainer)
         trainer.train()
     except ValueError:
-        assert settings(trainer) == before and trainer.collected_frames == 0
+        assert settings(trainer) == before and trainer.collected_frames == 0, names
+        assert watch.weights(trainer).equal(weights), names
         return False
     except Crash:
-        assert crashes
-    kept = slice(-1 if "in loss" in pair else None)  # its sampler is for good
-    assert settings(trainer)[kept] == before[kept]
-    pickle.loads(pickler.dumps(parts(trainer))), copy.deepcopy(parts(trainer))
+        assert crashes, names
+    kept = slice(-1 if "in loss" in names else None)  # its sampler is for good
+    assert settings(trainer)[kept] == before[kept], names
+    assert not watch.weights(trainer).equal(weights), names
+    pickle.loads(pickler.dumps(parts(trainer)))
+    copy.deepcopy(parts(trainer))
     return True
 
 
-@pytest.mark.parametrize("name", STOCK_TRAINERS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["PPOTrainer", "DQNTrainer"])
 def test_every_pair_of_hooks(name):
-    try:
-        pickler = pickle.dumps(parts(STOCK_TRAINERS[name]())) and pickle
-    except AttributeError:  # TorchRL's losses with several critics hold a closure of their own
-        pickler = cloudpickle
+    """The pairs take turns at the order of registration, and at ending in an error."""
     for index, pair in enumerate(itertools.combinations(HOOKS, 2)):
-        expected = (
-            set(pair) <= {*works_with(name), "loop", "collect", "stats"} and not set(pair) <= VALUE
-        )
-        for crashes in [False, True] if expected else [False]:
-            trainer = STOCK_TRAINERS[name]()
-            before = watch.weights(trainer)
-            assert (
-                try_pair(trainer, pair[:: (-1) ** (index + crashes)], crashes, pickler) == expected
-            ), pair
-            assert watch.weights(trainer).equal(before) != expected, pair
+        expected = set(pair) <= works_with(name) and not set(pair) <= VALUE
+        names = pair[::-1] if index % 2 else pair
+        assert try_hooks(STOCK_TRAINERS[name](), names, crashes=index % 3 > 0) == expected, pair
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("PPOTrainer", "DQNTrainer") else pytest.mark.slow)
+        for name in STOCK_TRAINERS
+    ],
+)
+def test_a_stock_trainer_takes_all_its_hooks_at_once_and_refuses_any_other(name):
+    build, fitting = STOCK_TRAINERS[name], works_with(name)
+    for hook in sorted(HOOKS.keys() - fitting):
+        assert not try_hooks(build(), [hook], crashes=False), hook
+    others = sorted(fitting - VALUE)
+    # A trainer takes one value hook.
+    groups = [[hook, *others] for hook in sorted(fitting & VALUE)] or [others]
+    for names in groups:
+        assert try_hooks(build(), names, crashes=False), names
+    assert try_hooks(build(), groups[0][::-1], crashes=True)
 
 
 def test_the_order_of_registration_changes_nothing():
@@ -116,7 +144,7 @@ def test_the_order_of_registration_changes_nothing():
         trainer = add(tiny.ppo_trainer(rollouts=1), *(HOOKS[name]() for name in names))
         trainer.train()
         weights.append(watch.weights(trainer))
-    assert all(each.equal(weights[0]) for each in weights)
+    assert all(other.equal(weights[0]) for other in weights)
 
 
 def test_edits_are_made_all_or_none():
@@ -127,20 +155,32 @@ def test_edits_are_made_all_or_none():
         apply(trainer, [*edits, Call(crash)])
     assert settings(trainer) == before
     with apply(trainer, edits):
-        assert ([x.function for x in ops_at(trainer, "pre_epoch")], trainer.num_epochs) == (
-            [print],
-            7,
-        )
+        assert [op.function for op in ops_at(trainer, "pre_epoch")] == [print]
+        assert trainer.num_epochs == 7
     assert settings(trainer) == before
+
+
+def test_ops_that_go_first_keep_their_order():
+    trainer = make_trainer()
+    [stock] = [op.function for op in ops_at(trainer, "pre_epoch")]
+    edits = [Add("pre_epoch", min, first=True), Add("pre_epoch", abs)]
+    with apply(trainer, [*edits, Add("pre_epoch", max, first=True)]):
+        assert [op.function for op in ops_at(trainer, "pre_epoch")] == [min, max, stock, abs]
+
+
+def test_an_override_leaves_a_newer_value_of_the_user_s():
+    trainer = make_trainer()
+    with Override(trainer, "num_epochs", 7):
+        trainer.num_epochs = 9
+    assert trainer.num_epochs == 9
 
 
 @pytest.mark.parametrize("stage", ["setup", "shutdown"])
 @pytest.mark.parametrize("comes_first", [False, True])
 def test_an_op_that_fails_at_either_end_leaves_no_edit_behind(stage, comes_first):
     trainer, hook = make_trainer(), HOOKS["throttle"]()
-    for step in [partial(trainer.register_op, stage, crash), partial(hook.register, trainer)][
-        :: 1 if comes_first else -1
-    ]:
+    steps = [partial(trainer.register_op, stage, crash), partial(hook.register, trainer)]
+    for step in steps if comes_first else reversed(steps):
         step()
     before = ops_at(trainer, *list(STAGES)[1:]), trainer.optim_steps_per_batch
     with pytest.raises(Crash):
@@ -157,10 +197,8 @@ def test_the_hooks_see_what_a_later_setup_op_registers():
 
 def test_training_goes_on_after_it_has_ended():
     throttle = ext.ThrottledOptimizerHook(train_freq=4)
-    trainer, syncs = (
-        add(make_trainer(frames=12), throttle, ext.TargetSyncHook(5, "transitions")),
-        [],
-    )
+    trainer = add(make_trainer(frames=12), throttle, ext.TargetSyncHook(5, "transitions"))
+    syncs = []
     trainer.updater.listener = lambda: syncs.append(throttle.updates)
     trainer.collector.shutdown = lambda: None
     trainer.train()
@@ -175,9 +213,8 @@ def test_a_check_and_the_fast_path_can_join_in_the_middle_of_a_run():
     trainer.register_op("post_steps", lambda: joining and joining.pop().register(trainer))
     trainer.register_op("post_epoch", lambda: steppers.append(trainer.optimization_stepper))
     trainer.train()
-    assert (
-        check.report.ok and steppers[0] is None is trainer.optimization_stepper is not steppers[-1]
-    )
+    assert check.report.ok
+    assert steppers[0] is None and steppers[-1] is not None and trainer.optimization_stepper is None
 
 
 def test_a_sync_follows_updates_that_are_made_by_hand_after_training():

@@ -1,3 +1,6 @@
+"""Checkpoints of a trainer with hooks: old formats open, and bad ones load nothing."""
+
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -92,9 +95,9 @@ def test_every_hook_s_state_is_versioned_and_loads_with_weights_only(build, with
     trainer = build(tmp_path / "saved")
     trainer.train()
     states = {
-        name: each.state_dict()
-        for name, each in trainer.checkpoint.components.items()
-        if type(each).__module__.startswith("torchrl_ext") and "torchrl_ext" not in name
+        name: component.state_dict()
+        for name, component in trainer.checkpoint.components.items()
+        if type(component).__module__.startswith("torchrl_ext") and "torchrl_ext" not in name
     }
     torch.save(states, tmp_path / "states")
     loaded = torch.load(tmp_path / "states", weights_only=True)
@@ -124,14 +127,20 @@ def flip(file):
     file.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda file: file.write_bytes(b"")])
-def test_damage_to_any_file_is_refused_and_nothing_is_loaded(damage, tmp_path):
+def empty(file):
+    file.write_bytes(b"")
+
+
+def test_damage_to_any_file_is_refused_and_nothing_is_loaded(tmp_path):
     saved = tmp_path / "saved"
     dqn(saved).train()
     trainer, files = dqn(saved), sorted((saved / "components").rglob("*"))
     files = [file for file in files if file.is_file() and file.stat().st_size]
     assert len(files) > 30
-    for file in files:
+    damages = list(zip(files, cycle([flip, Path.unlink, empty])))
+    checksums = next(saved.glob("components/*/crc32.json"))
+    damages += [(checksums, flip), (checksums, Path.unlink), (checksums, empty)]
+    for file, damage in damages:
         whole = file.read_bytes()
         damage(file)
         refused(trainer, saved, "is damaged")

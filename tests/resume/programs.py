@@ -24,7 +24,6 @@ gym.register_envs(ale_py)
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 ROLLOUT, ROLLOUTS = 12, 10
-WAYS = ("stock", "fast", "vector")
 QUIET = {"frame_skip": 1, "progress_bar": False, "enable_logging": False}
 QUIET |= {"total_frames": ROLLOUT * ROLLOUTS}
 
@@ -166,11 +165,8 @@ def sac(way):
     return add(trainer, ext.ThrottledOptimizerHook(train_freq=16))
 
 
-PROGRAMS = mujoco_ppo, recurrent_ppo, n_step_dqn, sac, atari_dqn
-
-
 def build(program, way):
-    """A seeded trainer, whose ``stats`` are its ``EpisodeStatsHook``."""
+    """A seeded trainer with its ``stats``. ``way`` is "stock", "fast" or "vector"."""
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     trainer = program(way)

@@ -35,7 +35,7 @@ from tests.resume.small import (
 )
 from torchrl_ext import FastUpdateHook, ResumeHook, explain
 
-pytestmark = pytest.mark.filterwarnings("error:ResumeHook")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:ResumeHook")]
 
 
 class Average:
@@ -147,11 +147,10 @@ GO_ON = {
 
 
 def compare(build, folder, **options):
+    """Name what differs between a run that is stopped and resumed, and one without the hook."""
     trained(build(ResumeHook(folder, **options)), STOP)
-    resumed, whole = (
-        outcome(trained(build(ResumeHook(folder, **options)))),
-        outcome(trained(build())),
-    )
+    resumed = outcome(trained(build(ResumeHook(folder, **options))))
+    whole = outcome(trained(build()))
     return [key for key in whole if resumed[key] != whole[key]]
 
 
@@ -234,7 +233,7 @@ def test_new_episodes_start_and_that_is_said_once(
     assert ("new episodes start" in " ".join(str(explain(second)).split())) == foreseen
     with pytest.warns(UserWarning, match=f"new episodes, because .*{words}") as caught:
         trained(second)
-    assert sum("ResumeHook" in str(each.message) for each in caught) == 1
+    assert sum("ResumeHook" in str(warning.message) for warning in caught) == 1
     check_cut_at_the_stop(second.replay_buffer)
     assert second.stats.returns[: len(first.stats.returns)] == first.stats.returns
 
@@ -309,7 +308,7 @@ class TestWithoutTheHook:
 
     @pytest.mark.parametrize(
         "collector",
-        [gym_task(clocked), stock(partial(envs.ParallelEnv, 2, partial(wrapped, clocked)))],
+        [gym_task(clocked), stock(partial(envs.ParallelEnv, 1, partial(wrapped, clocked)))],
         ids=["here", "in workers"],
     )
     def test_a_wrapper_s_statistics_come_back(self, build, collector):

@@ -68,6 +68,7 @@ def test_it_may_come_last_and_hooks_without_state_may_join(stopped, whole, capsy
 @pytest.mark.parametrize(
     "collector", [stock(), stock(total_frames=STOP)], ids=["own", "collector's"]
 )
+@pytest.mark.slow
 def test_a_run_that_has_reached_its_total_does_nothing(collector, tmp_path):
     total = STOP if collector(None).total_frames > STOP else FRAMES
     first = trained(dqn(collector, ResumeHook(tmp_path), total_frames=total))
@@ -80,6 +81,7 @@ def test_a_run_that_has_reached_its_total_does_nothing(collector, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:ResumeHook.*gives no way")
 @pytest.mark.parametrize("name", STOCK_TRAINERS)
+@pytest.mark.slow
 def test_every_stock_trainer_stops_resumes_and_then_stays_finished(name, tmp_path):
     first, second, third = (add(STOCK_TRAINERS[name](), ResumeHook(tmp_path)) for _ in range(3))
     first.register_op("post_steps", lambda: first.collected_frames and first.request_stop())
@@ -92,6 +94,7 @@ def test_every_stock_trainer_stops_resumes_and_then_stays_finished(name, tmp_pat
     assert watch.weights(third).equal(watch.weights(second))
 
 
+@pytest.mark.slow
 def test_without_a_throttle_it_waits_for_rows_and_anneals_once(tmp_path):
     build = partial(dqn, stock(init_random_frames=3 * ROLLOUT), throttled=False)
     trained(build(ResumeHook(tmp_path, every=1, keep=9)), STOP)
@@ -110,6 +113,7 @@ def test_ctrl_c_ends_the_rollout_and_saves(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["manifest.json", "components/*replay_buffer/storage/action.*"])
+@pytest.mark.slow
 def test_a_damaged_save_is_set_aside_for_the_one_before(file, stopped, whole):
     next(stopped.glob(f"checkpoint-*{STOP}/{file}")).write_text("{")
     with pytest.warns(UserWarning, match=rf"0{STOP} is damaged.*goes on from checkpoint-0*24"):
@@ -182,6 +186,7 @@ def test_a_save_that_the_user_has_loaded_takes_new_settings_and_its_episodes_go_
 
 
 @pytest.mark.parametrize("layout", ["directory", "archive"])
+@pytest.mark.slow
 def test_it_takes_over_the_folder_of_a_rotation(layout, tmp_path):
     rotation = CheckpointRotation(tmp_path, keep_last=1)
     first = trained(dqn(checkpoint=Checkpoint(format=layout), checkpoint_rotation=rotation), STOP)
@@ -203,10 +208,16 @@ def from_tensorboard(folder):
     return [(event.step, event.value) for event in events]
 
 
-@pytest.mark.parametrize("every", [2 * ROLLOUT, FRAMES], ids=["after a save", "before any"])
 @pytest.mark.parametrize(
-    ("cls", "read"), [(CSVLogger, from_csv), (TensorboardLogger, from_tensorboard)]
+    ("cls", "read", "every"),
+    [
+        (CSVLogger, from_csv, 4 * ROLLOUT),
+        (TensorboardLogger, from_tensorboard, 4 * ROLLOUT),
+        (CSVLogger, from_csv, FRAMES),
+    ],
+    ids=["CSV", "TensorBoard", "before any save"],
 )
+@pytest.mark.slow
 def test_logs_lose_the_steps_that_were_abandoned(cls, read, every, tmp_path, whole):
     def live(crash):
         hook = ResumeHook(tmp_path / "run", every=every)

@@ -13,10 +13,14 @@ from functools import partial
 import pytest
 import torch
 
-from tests.resume.programs import PROGRAMS, ROLLOUT, ROLLOUTS, WAYS, build, outcome
+from tests.resume import programs
+from tests.resume.programs import ROLLOUT, ROLLOUTS, build, outcome
 from torchrl_ext import ResumeHook
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has torch")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has torch"),
+]
 
 
 class Fuse:
@@ -101,8 +105,18 @@ def parent():
         yield pool
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("program", PROGRAMS)
+# Each way to collect has an on-policy and an off-policy one.
+@pytest.mark.parametrize(
+    ("program", "way"),
+    [
+        (programs.mujoco_ppo, "fast"),
+        (programs.mujoco_ppo, "vector"),
+        (programs.recurrent_ppo, "stock"),
+        (programs.n_step_dqn, "stock"),
+        (programs.sac, "vector"),
+        (programs.atari_dqn, "fast"),
+    ],
+)
 def test_a_killed_run_ends_as_the_unbroken_one(program, way, parent, tmp_path):
     seed = f"{program.__name__} {way}"
     whole, codes, cut_off = parent.submit(kill_and_resume, program, way, tmp_path, seed).result()

@@ -7,6 +7,7 @@ append to it. ``Op`` is one such entry, which the functions here can list, move 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -14,7 +15,7 @@ from torch import Tensor
 from torchrl.collectors import Evaluator
 from torchrl.collectors._evaluator import _ThreadEvalBackend
 from torchrl.objectives import TargetNetUpdater
-from torchrl.trainers import DefaultOptimizationStepper, EvaluatorHook, Trainer
+from torchrl.trainers import DefaultOptimizationStepper, EvaluatorHook, LogTiming, Trainer
 from torchrl.trainers.algorithms import DQNTrainer
 from torchrl.trainers.algorithms.td3 import TD3OptimizationStepper
 
@@ -64,14 +65,20 @@ def position(trainer: Trainer, op: Op) -> int:
 def insert_op(
     trainer: Trainer, stage: str, index: int | None, function: Callable[..., object]
 ) -> Op:
-    """Register ``function`` at ``index`` within ``stage``, or last if that is None."""
+    """Register ``function`` at ``index`` within ``stage``, or last if that is None.
+
+    TorchRL times every op, which costs more than some of this package's ops do. So the timer is
+    left off, unless the trainer logs its timings.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The 'post_loss' hook stage", FutureWarning)
         trainer.register_op(stage, function)
-    op = ops_at(trainer, stage)[-1]
-    if index is not None:
-        remove_op(trainer, op)
-        restore_op(trainer, op, index)
+    entries = getattr(trainer, STAGES[stage])
+    wrapper, kwargs = entries.pop()
+    if not any(isinstance(module, LogTiming) for module in trainer._modules.values()):
+        wrapper = update_wrapper(partial(function), function, assigned=(), updated=())
+    op = Op(stage, function, kwargs, (wrapper, kwargs))
+    entries.insert(len(entries) if index is None else index, op.entry)
     return op
 
 

@@ -21,6 +21,7 @@ from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.n_step import keys_read
 
 _BEFORE_N_STEP = next_key("original_reward")  # only this shows which step spoilt an n-step return
+_FEW_NUMBERS = 64  # Python adds up so many in less time than torch takes to start a reduction
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -100,11 +101,14 @@ class RolloutCheck:
         """The quick test, which is all that a sound rollout pays for."""
         if not self._keys:
             self._keys = self._find_keys(rollout)
+        total = 0.0
         for key in self._keys:
             tensor = rollout.get(key, None)
-            if tensor is not None and not is_finite(tensor):
-                return False
-        return True
+            if tensor is None:
+                continue
+            is_small = tensor.numel() <= _FEW_NUMBERS
+            total += sum(tensor.reshape(-1).tolist()) if is_small else tensor.sum().item()
+        return math.isfinite(total)
 
     def _find_keys(self, rollout: TensorDictBase) -> list[NestedKey]:
         observations = [

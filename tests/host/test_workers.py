@@ -32,6 +32,7 @@ def fail(served):
 
 
 @pytest.mark.parametrize("name", OWNERS)
+@pytest.mark.slow
 def test_a_function_gets_the_worker_s_own_object_and_its_error_comes_back(name):
     owner = OWNERS[name]()
     try:
@@ -51,7 +52,7 @@ def test_a_step_reaches_the_base_environment_and_an_end_a_reset_with_its_flags(r
         return method(tensordict, *args, **kwargs)
 
     env, interceptors, calls = WALK().append_transform(StepCounter(1)), Interceptors(), []
-    env._torchrl_native_autoreset = resets_itself  # noqa: SLF001
+    env._torchrl_native_autoreset = resets_itself
     start = env.rand_action(env.reset())
     interceptors.add(env.base_env, STEP, note)
     interceptors.add(env, RESETS[resets_itself], note)
