@@ -129,12 +129,13 @@ def test_a_stock_trainer_takes_all_its_hooks_at_once_and_refuses_any_other(name)
     build, fitting = STOCK_TRAINERS[name], works_with(name)
     for hook in sorted(HOOKS.keys() - fitting):
         assert not try_hooks(build(), [hook], crashes=False), hook
-    others = sorted(fitting - VALUE)
-    # A trainer takes one value hook.
-    groups = [[hook, *others] for hook in sorted(fitting & VALUE)] or [others]
-    for names in groups:
-        assert try_hooks(build(), names, crashes=False), names
-    assert try_hooks(build(), groups[0][::-1], crashes=True)
+    # A trainer takes one value hook, so the other two go alone.
+    alone = sorted(fitting & {"rollout", "in loss"})
+    for hook in alone:
+        assert try_hooks(build(), [hook], crashes=False), hook
+    together = sorted(fitting.difference(alone))
+    assert try_hooks(build(), together, crashes=False)
+    assert try_hooks(build(), together[::-1], crashes=True)
 
 
 def test_the_order_of_registration_changes_nothing():

@@ -67,7 +67,7 @@ class Attachable(TrainerHookBase):
 
 
 def _plan_finite_check(facts: Facts) -> Plan:
-    if not any(hook._needs_finite_data for hook in attached(facts)):  # noqa: SLF001
+    if not any(hook._needs_finite_data for hook in facts.hooks):  # noqa: SLF001
         return Plan(edits=[])
     # This follows the user's ops at batch_process, and comes before any hook stores a rollout.
     check = partial(RolloutCheck(facts).check_collected, facts.trainer)
@@ -180,11 +180,6 @@ class Attachment:
 def attachment_of(facts: Facts) -> Attachment | None:
     """Return the trainer's attachment, or None if it has no hook of this package."""
     return next((op.owner for op in facts.at("setup") if isinstance(op.owner, Attachment)), None)
-
-
-def attached(facts: Facts) -> Sequence[Attachable]:
-    """Return ``facts.hooks``, as what they are."""
-    return facts.hooks
 
 
 def _priority(hook: Attachable) -> Priority:
