@@ -14,7 +14,7 @@ from hypothesis import given
 from tests.fuzz import programs as generate
 from tests.fuzz.programs import Program, assert_same_bits, programs, seeded
 from torchrl_ext.trace.native import operators
-from torchrl_ext.trace.recorder import Recorder, Untraceable, View
+from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error:.*LLVM fails")
@@ -47,7 +47,7 @@ def check(program, exact=True, compare=assert_same_bits):
     """
     torch.default_generator.manual_seed(0)
     state, inputs = program.state(0), program.inputs(0)
-    views = list(map(View, inputs.values()))
+    views = list(map(TensorRef, inputs.values()))
     with Recorder() as recorder:
         outputs = program(inputs | state)
     if recorder.problem:

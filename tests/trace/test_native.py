@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from tests import gyms, off_policy, tiny
 from torchrl_ext import FastUpdate, ThrottledOptimizerHook, VectorCollector
-from torchrl_ext.trace import relayout, traced
-from torchrl_ext.trace.native import formulas, operators
-from torchrl_ext.trace.recorder import Recorder, View, aten
+from torchrl_ext.host.operators import aten
+from torchrl_ext.trace import traced
+from torchrl_ext.trace.native import formulas, operators, products, program
+from torchrl_ext.trace.recorder import Recorder, TensorRef
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error:.*LLVM fails")
@@ -54,6 +55,10 @@ EXACT = [
         (x > 0).float(),
         place(x, y) + 2**60 + 1,
         place(x, y).float(),
+        (x > 0).int() * y,
+        ((x > 0).to(torch.uint8) * y),
+        place(x, y) / 3,
+        (place(x, y) + 2**24) * 0.1,
     ],
     lambda x, y: [(x * 1).add_(y).mul_(2), torch.zeros_like(x).add_(y), (x * 1).mT.clone()],
     lambda x, y: [
@@ -115,8 +120,8 @@ LEFT_TO_TORCH = [
     ],
     lambda x, y: [
         x.float() * y.double()[0, 0, 0],
-        place(x, y) / 3,
-        place(x, y) * 0.1,
+        place(x, y) + 0.1,
+        place(x, y).int() + (2**31 - 1),
         place(x, y) == 0.5,
     ],
     lambda x, y: [
@@ -139,7 +144,7 @@ def inputs(shape, dtype, special):
 def compiled(function, given, exact):
     with Recorder() as recorder:
         outputs = function(*given)
-    tape = Tape(recorder, list(map(View, given)), dict(enumerate(outputs)))
+    tape = Tape(recorder, list(map(TensorRef, given)), dict(enumerate(outputs)))
     tape.compile(exact)
     tape.replay(given)  # the first only compares the code with torch
     return tape
@@ -187,6 +192,14 @@ def test_the_exact_formulas_give_torch_s_bits(written):
     assert written[True] >= {*formulas.EXACT, *formulas.EXACT_REDUCTIONS} and not written[False]
 
 
+def test_the_formulas_give_the_same_in_vectors(written, monkeypatch):
+    monkeypatch.setattr(operators, "MIN_VECTORISED", 1)
+    monkeypatch.setattr(operators, "VECTOR_WIDTH", 2)
+    check(EXACT[:8], True, atol=0, rtol=0)
+    check(ROUNDED[2:4], False)
+    assert not written[False]
+
+
 def test_the_others_differ_only_in_rounding(written):
     check(ROUNDED, False)
     assert written[True] >= {*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS} and not written[False]
@@ -210,26 +223,19 @@ def test_a_large_tanh_is_right_to_the_last_digit(function, written):
     assert got[:, 4:7].abs().eq(1).all() and got.nan_to_num().abs().max() == 1
 
 
-@pytest.mark.parametrize(
-    ("x", "exact"),
-    [
-        (torch.linspace(-3, 3, 1024), True),
-        (torch.linspace(-3, 3, 1023), False),
-        (torch.linspace(-3, 3, 1024).double(), False),
-        (torch.linspace(-3, 3, 2048).view(-1, 16)[:, :8], False),
-    ],
-)
-def test_a_tanh_that_is_exact_or_does_not_fill_vectors_is_left_to_torch(x, exact, written):
+@pytest.mark.parametrize(("dtype", "exact"), [(torch.float32, True), (torch.float64, False)])
+def test_a_large_tanh_that_is_exact_or_in_doubles_is_left_to_torch(dtype, exact, written):
+    x = torch.linspace(-3, 3, 1024, dtype=dtype)
     tape = compiled(lambda: [x.tanh()], [], exact)
     tape.replay([])
     assert torch.equal(tape.outputs[0], x.tanh()) and "tanh" in written[False]
 
 
-@pytest.mark.parametrize(("shape", "is_tiled"), [((3, 48, 40), True), ((3, 48, 41), False)])
-def test_a_large_transposing_copy_is_exact(shape, is_tiled, written):
+@pytest.mark.parametrize("shape", [(3, 48, 41), (70, 9), (2, 5, 17, 9)])
+def test_a_large_transposing_copy_is_exact(shape, written):
     tape = compiled(lambda x: [x.mT.contiguous()], [torch.randn(shape)], True)
     tape.replay([x := torch.randn(shape)])
-    assert torch.equal(tape.outputs[0], x.mT) and "copy" in written[is_tiled]
+    assert torch.equal(tape.outputs[0], x.mT) and "copy" in written[True]
 
 
 @pytest.mark.parametrize("shape", [(3,), (40, 5)])
@@ -281,23 +287,94 @@ def test_an_output_that_has_moved_is_not_written_at_its_old_address():
     assert tape.outputs[0].tolist() == [0, 0, 0]
 
 
-@pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("batch", [(), (2,)])
-def test_a_narrow_product_is_transposed_unless_it_has_to_be_exact(batch, exact):
-    def factors():
-        return [torch.randn(*batch, 128, 40), torch.randn(*batch, 128, 3)]
+@pytest.fixture
+def even_match(monkeypatch):
+    """Compile large products and convolutions on any CPU."""
+    monkeypatch.setattr(products, "_HAS_AVX2_AT_MOST", True)
 
-    tape, (x, y) = compiled(lambda x, y: [x.mT @ y], factors(), exact), factors()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        tape.replay([x, y])
-    [product] = [event for event in profile.events() if event.name.endswith("mm")][:1]
-    assert product.input_shapes[0][-2] == (40 if exact else 3)
-    torch.testing.assert_close(tape.outputs[0], x.mT @ y, rtol=0, atol=0 if exact else 1e-4)
+
+def whole_numbers(*shape):
+    """Their sums of products are exact in any order, so one wrong term shows."""
+    return torch.randint(-9, 10, shape).float()
+
+
+def assert_machine_code_gives(function, make_inputs, monkeypatch):
+    """A product that fails its own trial would be left to torch without a word."""
+    trials = []
+    monkeypatch.setattr(
+        program, "is_repeated", lambda *pair: trials.append(torch.equal(*pair)) or True
+    )
+    tape, given = compiled(function, make_inputs(), False), make_inputs()
+    tape.replay(given)
+    assert trials and all(trials)
+    torch.testing.assert_close(list(tape.outputs.values()), function(*given), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_products_of_any_size_and_strides_are_right(seed, written, monkeypatch):
+    choose = random.Random(seed).choice
+    rows, depth, columns = (choose([1, 2, 7, 16, 33, 41]) for _ in range(3))
+    flips = [choose([True, False]) for _ in range(2)]
+
+    def factors():
+        return [whole_numbers(2, rows, depth), whole_numbers(2, depth, columns)]
+
+    def function(*matrices):
+        x, y = (
+            m.mT.contiguous().mT if flip else m for m, flip in zip(matrices, flips, strict=True)
+        )
+        repeated = x[:1].expand_as(x)
+        return [x[1] @ y[1], repeated.bmm(y), y[0, 0].addmm(x[0], y[1]), y[..., ::2].mT @ x.mT]
+
+    assert_machine_code_gives(function, factors, monkeypatch)
+    assert written[True] >= {"mm", "bmm", "addmm"} and not written[False]
+
+
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(1, 4, 2), (19, (3, 2), (1, 3))])
+def test_a_convolution_and_its_gradients_are_right(
+    channels, kernel, stride, written, even_match, monkeypatch
+):
+    layer = torch.nn.Conv2d(channels, 18, kernel, stride)
+    for param in layer.parameters():
+        param.data = whole_numbers(*param.shape)
+
+    def function(images):
+        images = (images * 1).requires_grad_()
+        result = layer(images)
+        gradients = torch.autograd.grad(result, [images, *layer.parameters()], result.sign())
+        return [result.detach(), *gradients]
+
+    assert_machine_code_gives(function, lambda: [whole_numbers(3, channels, 9, 22)], monkeypatch)
+    assert written[True] >= {"convolution", "convolution_backward"}
+
+
+def test_a_large_sum_of_rows_is_right(written):
+    tape = compiled(lambda x: [x.sum(1), x[0].sum(0, True)], [torch.randn(2, 99, 50)], False)
+    tape.replay([x := whole_numbers(2, 99, 50)])
+    assert torch.equal(tape.outputs[0], x.sum(1)) and torch.equal(tape.outputs[1][0], x[0].sum(0))
+    assert "sum" not in written[False]
+
+
+def test_products_with_other_settings_or_that_have_to_be_exact_are_left_to_torch(
+    written, even_match
+):
+    def others(x):
+        settings = [{"padding": 1}, {"dilation": 2}, {"groups": 2}]
+        weights = [x[:2, : 2 // setting.get("groups", 1), :2, :2] for setting in settings]
+        results = [functional.conv2d(x, w, **s) for w, s in zip(weights, settings, strict=True)]
+        matrix = x[0, 0]
+        return [*results, matrix.addmm(matrix, matrix, beta=2), matrix.double() @ matrix.double()]
+
+    compiled(others, [torch.randn(2, 2, 5, 5)], False)
+    compiled(lambda x: [x @ x, x[0] @ x[0]], [torch.randn(2, 5, 5)], True)
+    assert not written[True] & products.PRODUCTS.keys()
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("is_faulty", [False, True])
-def test_a_first_convolution_gets_the_eager_gradients_from_another_format(is_faulty, monkeypatch):
+def test_an_update_with_a_convolution_is_compiled_at_once_and_a_faulty_product_is_not_used(
+    is_faulty, written, even_match, monkeypatch
+):
     def train(fast):
         torch.manual_seed(0)
         layer = torch.nn.Conv2d(4, 3, 8, 8)
@@ -317,14 +394,10 @@ def test_a_first_convolution_gets_the_eager_gradients_from_another_format(is_fau
                 optimizer.zero_grad()
         return list(layer.parameters())
 
-    def convert(step, stock=relayout._channels_last):  # noqa: SLF001
-        converted.append(step)
-        return stock(step)[is_faulty:]  # a faulty one leaves out the copy
-
-    converted = []
-    monkeypatch.setattr(relayout, "_channels_last", convert)
+    if is_faulty:
+        monkeypatch.setattr(products, "strided_copy", lambda code, out, source: None)
     torch.testing.assert_close(train(True), train(False))
-    assert converted
+    assert written[True] >= {"div", "convolution_backward"}
 
 
 @pytest.mark.parametrize("kind", ["PPO", *off_policy.STOCK])

@@ -13,10 +13,11 @@ from torch.nn import functional
 
 from torchrl_ext import FastUpdate
 from torchrl_ext.common.trials import fault_of
+from torchrl_ext.host.operators import aten
 from torchrl_ext.trace import tape as tapes
-from torchrl_ext.trace.kernels import bind_plainly
+from torchrl_ext.trace.binding import bind_plainly
 from torchrl_ext.trace.native import operators
-from torchrl_ext.trace.recorder import Recorder, Untraceable, View, aten
+from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(MaskedTensors|quantized tensor)")
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(MaskedTensors|quanti
 def recorded(function, *given):
     with Recorder() as recorder:
         outputs = function(*given)
-    return Tape(recorder, list(map(View, given)), dict(enumerate(outputs)))
+    return Tape(recorder, list(map(TensorRef, given)), dict(enumerate(outputs)))
 
 
 def replayed(tape, *given):

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 
 from torchrl_ext.common.findings import warn
 
@@ -88,12 +88,14 @@ def _kinds() -> list[str]:
     ]
 
 
+def generator_state(device: torch.device) -> Tensor:
+    """The state of the device's global random generator."""
+    return torch.get_rng_state() if device.type == "cpu" else _module(device).get_rng_state(device)
+
+
 def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:
     """Note the states of the devices' generators, and return what puts them back."""
-    states = {
-        each: torch.get_rng_state() if each.type == "cpu" else _module(each).get_rng_state(each)
-        for each in devices
-    }
+    states = {device: generator_state(device) for device in devices}
 
     def put_back() -> None:
         for device, state in states.items():

@@ -1,4 +1,8 @@
-"""Torch's dispatcher, its operators and its optimizers."""
+"""Torch's private names for its dispatcher, its operators and its optimizers.
+
+``trace`` records and replays operators with these, and ``update`` steps Adam. Tests pin each name
+by its behaviour, so a release of torch that changes one fails there.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -10,40 +14,59 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchrl_ext.common.devices import CPU
 from torchrl_ext.common.observers import without_observers
 from torchrl_ext.common.origins import is_library_code
 
+aten = torch.ops.aten
 Operator: TypeAlias = torch._ops.OpOverload
 Named: TypeAlias = Mapping[str, object]
 DispatchMode: TypeAlias = TorchDispatchMode
 InferenceMode = torch._C._InferenceMode  # torch.inference_mode, without its Python
 NoFunctionMode = torch._C.DisableTorchFunction
 READ_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
-ASSERT_ON_DEVICE = torch.ops.aten._assert_async.msg
-CONVERT = torch.ops.aten._to_copy
-NORMS = torch.ops.aten._foreach_norm
-READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+ASSERT_ON_DEVICE = aten._assert_async.msg
+CONVERT = aten._to_copy
+READ_SCALAR = aten._local_scalar_dense.default
 READ_THE_FORM = (
-    *(torch.ops.aten.is_same_size.default, torch.ops.aten.is_set_to.default),
-    *(torch.ops.aten.is_pinned.default, torch.ops.aten._fused_sdp_choice.default),
+    aten.is_same_size.default,
+    aten.is_set_to.default,
+    aten.is_pinned.default,
+    aten._fused_sdp_choice.default,
 )
 """The operators that return a number which does not depend on a tensor's contents."""
 
+_Key = torch._C.DispatchKey
+
+
+def _has_kernel(op: object, key: torch._C.DispatchKey) -> bool:
+    is_dispatched = isinstance(op, Operator) and torch._C._dispatch_has_kernel(op.name())
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
 
 @cache
-def composite_kernel(op: object) -> Callable[..., object] | None:
+def composite_kernel(op: Operator) -> Callable[..., object] | None:
     """Torch's own way of making an operator out of others, if it has no other way.
 
     Autograd takes such an operator apart. In inference mode a dispatch mode gets it whole.
     """
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if not isinstance(op, Operator) or not torch._C._dispatch_has_kernel(op.name()):
+    key = _Key.CompositeImplicitAutograd
+    has_another = _has_kernel(op, _Key.CPU) or _has_kernel(op, _Key.CUDA)
+    return partial(op._op_dk, key) if _has_kernel(op, key) and not has_another else None
+
+
+def loop_kernel(op: Operator, args: Sequence[object]) -> Callable[..., object] | None:
+    """For a ``_foreach`` operator on the CPU, torch's loop over the plain operator."""
+    key = _Key.CompositeExplicitAutograd
+    if not (op.name().startswith("aten::_foreach_") and _has_kernel(op, key)):
         return None
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    has_own = any(map(has_kernel, (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)))
-    return partial(op._op_dk, key) if has_kernel(key) and not has_own else None
+    return (
+        partial(op._op_dk, key)
+        if all(getattr(x, "is_cpu", True) for x in tree_leaves(args))
+        else None
+    )
 
 
 class Layouts:
@@ -73,20 +96,20 @@ def storage_beneath(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
-def written_arguments(op: Operator, args: Sequence[object], kwargs: Named) -> list[Tensor]:
-    """The tensors that an operator changes in place."""
-    declared = op._schema.arguments
-    values = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
-    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+def written_arguments(op: object, args: Sequence[object], kwargs: Named) -> list[Tensor]:
+    """The tensors that an operator changes in place. Anything but an operator has none."""
+    if not isinstance(op, Operator):
+        return []
+    values = {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
+    names = [arg.name for arg in op._schema.arguments if arg.is_write]
     if values.get("training"):  # BatchNorm's operators do not declare it
         names += ["running_mean", "running_var"]
-    entries = [values.get(name) for name in names]
-    flat = [x for entry in entries for x in (entry if isinstance(entry, list) else [entry])]
-    return [each for each in flat if isinstance(each, Tensor)]
+    return [value for value in tree_leaves(list(map(values.get, names))) if value is not None]
 
 
 def argument_names(op: Operator) -> list[str]:
-    return [each.name for each in op._schema.arguments]
+    """The names of its arguments, in order."""
+    return [arg.name for arg in op._schema.arguments]
 
 
 def out_variant(op: Operator, ignoring: Sequence[str]) -> tuple[Operator | None, list[str]]:
@@ -95,17 +118,21 @@ def out_variant(op: Operator, ignoring: Sequence[str]) -> tuple[Operator | None,
     It may lack the arguments in ``ignoring``.
     """
 
-    def inputs(overload: Operator, ignored: Sequence[str]) -> list[tuple[str, str]]:
+    def inputs(overload: Operator, ignored: Sequence[str] = ()) -> list[tuple[str, str]]:
         declared = overload._schema.arguments
-        return [(x.name, str(x.type)) for x in declared if not x.is_out and x.name not in ignored]
+        return [
+            (arg.name, str(arg.type))
+            for arg in declared
+            if not arg.is_out and arg.name not in ignored
+        ]
 
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        outs = [each for each in other._schema.arguments if each.is_out]
+        outs = [arg.name for arg in other._schema.arguments if arg.is_out]
         # A generated one only calls the plain operator, and copies.
-        real = outs and torch.Tag.generated not in other.tags
-        if real and inputs(other, ()) in (inputs(op, ()), inputs(op, ignoring)):
-            return other, [each.name for each in outs]
+        is_real = outs and torch.Tag.generated not in other.tags
+        if is_real and inputs(other) in (inputs(op), inputs(op, ignoring)):
+            return other, outs
     return None, []
 
 
@@ -136,7 +163,7 @@ def fused_adam(tensors: AdamTensors, group: Mapping[str, Any]) -> None:
     """Make one step with the settings of a parameter group. The kernel checks no layout."""
     params, gradients, means, squares, steps = tensors
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    with torch.no_grad():
+    with InferenceMode(True):
         if steps[0].is_cpu:
             torch._foreach_add_(steps, _ONE, alpha=1.0)
         else:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchrl_ext.host.operators import CONVERT, READ_VERSION, Named, storage_beneath
-from torchrl_ext.trace.leaves import map_leaves
+from torchrl_ext.trace.nested import map_nested
 
 if TYPE_CHECKING:
     from torchrl_ext.trace.recorder import Operation, Recorder
@@ -97,7 +97,7 @@ def _unaccounted(given: dict[int, object], steps: Sequence["Operation"], result:
 def _storages(value: object) -> dict[int, object]:
     """The memory of the tensors in ``value``, by its ``id``."""
     tensors: list[Tensor] = []
-    map_leaves(Tensor, tensors.append, value)
+    map_nested(Tensor, tensors.append, value)
     return {id(storage): storage for storage in filter(None, map(storage_beneath, tensors))}
 
 

@@ -1,4 +1,8 @@
-"""Decide which recorded steps a tape repeats, and where their results go."""
+"""Decide which recorded steps a tape repeats, and where their results go.
+
+These are a compiler's usual passes: dead code elimination, constant folding and the reuse of
+memory. They work on the identities of storages, and run nothing.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -6,34 +10,33 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import UntypedStorage
 
-from torchrl_ext.trace.callouts import Callout
-from torchrl_ext.trace.kernels import draws
-from torchrl_ext.trace.recorder import Operation, View, aten
+from torchrl_ext.host.operators import aten
+from torchrl_ext.trace.binding import draws
+from torchrl_ext.trace.fallbacks import PythonFallback
+from torchrl_ext.trace.recorder import Operation, TensorRef, memory_of
 
 
 class Uses:
     """The tensors that some steps read, make and change in place."""
 
     def __init__(self, steps: Iterable[Operation]) -> None:
-        self.reads: list[View] = []
-        self.made: list[View] = []
-        self.changes: list[View] = []
+        self.reads: list[TensorRef] = []
+        self.made: list[TensorRef] = []
+        self.changes: list[TensorRef] = []
         for step in steps:
             self.reads += step.reads
             self.made += step.made
             self.changes += step.changes
 
 
-def memory_of(views: Iterable[View]) -> set[int]:
-    return {view.memory for view in views}
-
-
-def needed(steps: list[Operation], outputs: set[int], made: set[int]) -> list[Operation]:
-    """Drop the steps that reach neither an output, a guard, the generator nor outside memory."""
+def without_dead_steps(steps: list[Operation], outputs: set[int]) -> list[Operation]:
+    """Drop the steps that reach neither ``outputs``, a guard, the generator nor outside memory."""
+    made = memory_of(Uses(steps).made)
     wanted, kept = set(outputs), []
     for step in reversed(steps):
-        writes = memory_of(step.changes + step.made)
-        if not writes or writes & wanted or writes - made or _is_impure(step):
+        writes = memory_of(step.writes)
+        is_dead = writes and writes <= made and writes.isdisjoint(wanted)
+        if not is_dead or _is_impure(step):
             wanted |= memory_of(step.reads)
             kept.append(step)
     return kept[::-1]
@@ -42,69 +45,83 @@ def needed(steps: list[Operation], outputs: set[int], made: set[int]) -> list[Op
 def without_constants(
     steps: list[Operation], varying: set[int]
 ) -> tuple[list[Operation], set[int]]:
-    """Drop the steps that give the same every time, and return the memory of their results too.
+    """Drop the steps that give the same every time. Their results stay in use as recorded.
 
-    Those results stay in use as they were recorded. ``varying`` is the memory that cannot: the
-    outputs, and all that the call has overwritten.
+    Args:
+        steps: The steps of a call.
+        varying: The memory that cannot stay: the outputs, and all that the call has overwritten.
+
+    Returns:
+        The other steps, and the memory of the constants.
     """
     constants: set[int] = set()
     kept = []
     for step in steps:
         results = memory_of(step.made)
-        reads = memory_of([] if step.op is aten.ones_like.default else step.reads)
-        if results and reads <= constants and results.isdisjoint(varying) and not _is_impure(step):
+        # A backward pass starts from ones_like, which reads only the shape of the loss.
+        has_fixed_inputs = step.op is aten.ones_like.default or memory_of(step.reads) <= constants
+        if results and has_fixed_inputs and results.isdisjoint(varying) and not _is_impure(step):
             constants |= results
         else:
             kept.append(step)
     return kept, constants
 
 
-def places_for(
-    steps: list[Operation], inputs: Iterable[View], kept: set[int]
+def allocate(
+    steps: list[Operation], inputs: Iterable[TensorRef], kept: set[int]
 ) -> dict[int, UntypedStorage]:
-    """Give the inputs and what the steps make a place, which is reused after its last use."""
+    """Give the inputs and what the steps make a storage, which is reused after its last use.
+
+    Args:
+        steps: The steps of a tape.
+        inputs: The inputs that they read.
+        kept: The memory that is still needed after the last step.
+
+    Returns:
+        The tape's storage for each recorded memory.
+    """
     last_use: dict[int, int] = {}
     for index, step in enumerate(steps):
         last_use |= dict.fromkeys(memory_of(step.reads + step.made) - kept, index)
-    places = {view.memory: _new_place(view) for view in inputs}
+    storages = {ref.memory: _new_storage(ref) for ref in inputs}
     spare: dict[Hashable, list[UntypedStorage]] = defaultdict(list)
     for index, step in enumerate(steps):
-        own = [view for view in step.reads if view.memory in places] + step.made
-        spent = {view.memory: view for view in own if last_use.get(view.memory) == index}
+        own = [ref for ref in step.reads if ref.memory in storages] + step.made
+        spent = {ref.memory: ref for ref in own if last_use.get(ref.memory) == index}
         # A result takes the place of a spent input if it can, since that is in the cache.
-        if reused := _overwritable(step, spent.values()):
-            places[step.made[0].memory] = places[spent.pop(reused.memory).memory]
-        for view in step.made:
-            if view.memory not in places:
-                free = spare[_kind(view)]
-                places[view.memory] = free.pop() if free else _new_place(view)
-        for memory, view in spent.items():
-            spare[_kind(view)].append(places[memory])
-    return places
+        if reused := _overwritable(step, spent):
+            storages[step.made[0].memory] = storages[spent.pop(reused.memory).memory]
+        for ref in step.made:
+            if ref.memory not in storages:
+                free = spare[_size_and_device(ref)]
+                storages[ref.memory] = free.pop() if free else _new_storage(ref)
+        for memory, ref in spent.items():
+            spare[_size_and_device(ref)].append(storages[memory])
+    return storages
 
 
 def _is_impure(step: Operation) -> bool:
     """Whether it reads or leaves more than its tensors show."""
-    return draws(step.op) or isinstance(step.op, Callout)
+    return draws(step.op) or isinstance(step.op, PythonFallback)
 
 
-def _new_place(view: View) -> UntypedStorage:
-    return UntypedStorage(view.storage.nbytes(), device=view.storage.device)
+def _new_storage(ref: TensorRef) -> UntypedStorage:
+    return UntypedStorage(ref.storage.nbytes(), device=ref.storage.device)
 
 
-def _kind(view: View) -> tuple[int, torch.device]:
-    return view.storage.nbytes(), view.storage.device
+def _size_and_device(ref: TensorRef) -> tuple[int, torch.device]:
+    return ref.storage.nbytes(), ref.storage.device
 
 
-def _overwritable(step: Operation, spent: Iterable[View]) -> View | None:
+def _overwritable(step: Operation, spent: dict[int, TensorRef]) -> TensorRef | None:
     """A spent input that an elementwise step reads only in the very layout of its result."""
     if torch.Tag.pointwise not in step.op.tags or len(step.made) != 1:
         return None
     layout = _layout(step.made[0])
-    unlike = memory_of(view for view in step.reads if _layout(view) != layout)
-    free = memory_of(step.reads) - unlike
-    return next((view for view in spent if view.memory in free), None)
+    unlike = memory_of(ref for ref in step.reads if _layout(ref) != layout)
+    free = spent.keys() - unlike
+    return next((ref for ref in step.reads if ref.memory in free), None)
 
 
-def _layout(view: View) -> object:
-    return view.window, view.dtype, _kind(view)
+def _layout(ref: TensorRef) -> object:
+    return ref.window, ref.dtype, _size_and_device(ref)

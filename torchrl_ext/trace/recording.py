@@ -1,132 +1,143 @@
-"""A tape, and the evidence that it still does what the eager call does."""
+"""A tape, and the checks against the eager call that show that it is still right.
+
+In case something escapes the watch on Python state, some replays are undone and compared with the
+eager call. A check covers the results, the inputs, the watched tensors of up to 16 MB, any memory
+that the tape writes, and the random state.
+
+Checks start with the first two replays, and grow rarer until they are 150 to 250 replays apart.
+Their times are irregular, so they cannot fall into step with episodes, and they are the same in
+every run. A policy or a transform is also checked the first three times that each flag among its
+inputs is set, such as ``"done"`` or ``"is_init"``.
+
+Another thread may draw random numbers meanwhile, as a replay buffer with ``prefetch`` does. That
+fails no check: see ``Recording.judge``. So while any other thread is alive, a check misses a draw
+from Python's or NumPy's generator that has no effect on the call's operations.
+"""
 
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from operator import attrgetter
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_ext.common.devices import CPU, random_state
-from torchrl_ext.trace.leaves import map_leaves
-from torchrl_ext.trace.recorder import Recorder, View
+from torchrl_ext.common.devices import CPU, generator_state
+from torchrl_ext.trace.nested import map_nested
+from torchrl_ext.trace.plan import Uses
+from torchrl_ext.trace.recorder import Recorder, TensorRef, memory_of
 from torchrl_ext.trace.state import PythonState
 from torchrl_ext.trace.tape import Tape, Values
-from torchrl_ext.trace.trial import is_same
+from torchrl_ext.trace.trial import is_close, is_same
 
 Tensors = dict[Any, Tensor]
 
-# A gap is about as long as the run so far, up to this, and then a quarter shorter or longer.
+# The gap to the next check is about as long as the run so far, up to this many replays, and then
+# up to a quarter shorter or longer.
 USUAL_GAP = 200
 # A flag that is seldom set, such as "done", may open a way through the code that no other does.
-COMPARISONS_FOR_A_FLAG = 3
+CHECKS_FOR_A_FLAG = 3
 # A larger tensor is a data set. It is compared only if the tape writes to it.
-MOST_BYTES_COMPARED = 2**24
-RANDOM_STATE = "the random state"
+MAX_BYTES_COMPARED = 2**24
+# A mean may cancel to pure rounding, as PPO's KL does on a rollout's first minibatch.
+ROUNDING_OF_A_MEAN = 1e-6
+
+
+class RecordedCall(NamedTuple):
+    """One eager call: its record, its inputs as the record knows them, and its results."""
+
+    recorder: Recorder
+    inputs: list[TensorRef]
+    outputs: Tensors
 
 
 class Recording:
-    """One way through a call: its tape, and when and how that is compared with the eager call.
+    """One path through a call: its tape, and when and how that is checked against the eager call.
 
     Attributes:
         replays: How often the tape has run to its end.
+        first_unchecked: The first call that it has made since it last passed a check, if any.
+        steps: How many operations the eager call makes.
         written_inputs: The indices of the inputs that it changes in place.
         places: For each guard, where the code is that it comes from.
-        is_recorded_again: Whether the eager call of a comparison is to be recorded too.
+        is_recorded_again: Whether the eager call of a check is to be recorded too.
         rounds_otherwise: Whether the tape has been seen to differ from the eager call in rounding.
     """
 
-    def __init__(
-        self, recorder: Recorder, inputs: list[View], outputs: Tensors, state: PythonState
-    ) -> None:
-        self._state, self.places = state, recorder.places
-        self._program = self._program_of(recorder, inputs, outputs)
-        self.tape, self.steps = Tape(recorder, inputs, outputs), len(recorder.steps)
-        changes = [view for step in recorder.steps for view in step.changes]
-        changed, outside = set(map(attrgetter("memory"), changes)), set(map(id, self.tape.changed))
-        self.written_inputs = [n for n, view in enumerate(inputs) if view.memory in changed]
-        self._written = [view.on(view.storage) for view in changes if view.memory in outside]
-        self._watched = comparable(state)
-        self.replays, self._due = 0, 1
-        # Its own generator, with a fixed seed, so that a run is the same each time.
-        self._gaps = random.Random(0)
-        self._flags = Counter[int]()
+    def __init__(self, call: RecordedCall, state: PythonState) -> None:
+        self._state, self._watched = state, comparable(state)
+        self._digest = self._digest_of(call)
+        self.tape = Tape(*call)
+        self.steps, self.places = len(call.recorder.steps), call.recorder.places
+        changed = memory_of(Uses(call.recorder.steps).changes)
+        self.written_inputs = [n for n, ref in enumerate(call.inputs) if ref.memory in changed]
+        self.replays = 0
+        self.first_unchecked: int | None = None
         self.is_recorded_again = self.rounds_otherwise = False
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether the latest comparison could decide nothing."""
-        return not self._due
+        self._next_check = 0
+        self._gaps = random.Random(0)  # its own generator, so that a run is the same each time
+        self._flags = Counter[int]()
+        """How many checks are left for each boolean input."""
 
     def watch_flags(self, inputs: Sequence[Tensor]) -> None:
-        """Have a comparison the first few times that each boolean input is set."""
-        flags = [n for n, value in enumerate(inputs) if value.dtype is torch.bool and value.is_cpu]
-        self._flags.update(flags * COMPARISONS_FOR_A_FLAG)
+        """Have a check the first few times that each boolean one of ``inputs`` is set."""
+        for index, tensor in enumerate(inputs):
+            if tensor.dtype is torch.bool and tensor.is_cpu:
+                self._flags[index] = CHECKS_FOR_A_FLAG
 
     def is_due(self, inputs: Values) -> bool:
-        """Whether the next replay is to be compared with the eager call."""
-        return self.replays + 1 >= self._due or bool(self._flags and self._set_flags(inputs))
-
-    def undoer(self) -> Callable[[], None]:
-        """Note all that a replay would change, and return what puts it back."""
-        saved = [(memory, memory.clone()) for memory in self.tape.changed]
-        put_back = random_state(self.tape.devices if self.tape.draws else ())
-
-        def undo() -> None:
-            for memory, values in saved:
-                memory.copy_(values)
-            put_back()
-
-        return undo
+        """Whether the next replay, on ``inputs``, is to be checked."""
+        return self.replays >= self._next_check or bool(self._flags and self._set_flags(inputs))
 
     def surroundings(self) -> dict[str, Tensor]:
         """What a call may change besides its inputs and results: memory, and the generators."""
-        written = {f"changed tensor {n}": tensor for n, tensor in enumerate(self._written)}
-        generators = {
-            f"{RANDOM_STATE} of {device}": _generator_state(device)
-            for device in self.tape.devices | {CPU}
-        }
-        others = torch.tensor(hash(other_generators()), device=CPU)
-        return {**self._watched, **written, **generators, f"{RANDOM_STATE} outside torch": others}
+        found = dict(self._watched)
+        for number, tensor in enumerate(self.tape.changed):
+            found[f"changed tensor {number}"] = tensor
+        for device in self.tape.devices | {CPU}:
+            found[f"the random state of {device}"] = generator_state(device)
+        found["the random state outside torch"] = torch.tensor(hash(other_generators()), device=CPU)
+        return found
 
     def judge(
-        self,
-        replayed: Tensors,
-        eager: Tensors,
-        inputs: Values,
-        recorded: tuple[Recorder, list[View], Tensors] | None,
+        self, replayed: Tensors, eager: Tensors, inputs: Values, again: RecordedCall | None
     ) -> Hashable | None:
-        """Name something in which the two differ, unless the tape is not to blame for it.
+        """Compare a replay with the eager call, and set the time of the next check.
 
-        Both hold a call's results and then its ``surroundings``. ``recorded`` is the eager call's
-        record, if one was made.
+        Another thread may draw a number or write a weight between the two. No comparison of numbers
+        can tell that from a fault. So from then on the eager call is recorded, and the tape stands
+        if the call has made the very operations that the tape has.
 
-        Another thread may draw a number or write a weight between the two calls. No comparison of
-        numbers can tell that from a fault. So from then on the eager call is recorded, and the
-        tape stands if the call has made the very operations that the tape has.
+        Args:
+            replayed: The results of the replay, and its ``surroundings``.
+            eager: The same for the eager call.
+            inputs: What both were given.
+            again: The record of the eager call, if ``is_recorded_again``.
+
+        Returns:
+            The name of something in which they differ, or None if the tape is not to blame.
         """
         if unlike := _forms(replayed) ^ _forms(eager):
             return min(unlike, key=str)[0]
         unequal = [name for name in eager if not is_same(replayed[name], eager[name])]
-        wrong = [name for name in unequal if not _is_close(replayed[name], eager[name])]
+        wrong = [name for name in unequal if not _is_rounding(replayed[name], eager[name])]
         # Rounding may tip a comparison or an argmax. A recorded call rounds as the tape does.
         self.is_recorded_again |= bool(unequal)
-        self.rounds_otherwise |= bool(unequal) and not wrong
-        if wrong and not self._could_be_others(unequal):
+        if not wrong:
+            self.rounds_otherwise |= bool(unequal)
+        elif not self._could_be_others(unequal):
             return wrong[0]
-        if wrong:
-            if recorded is None:
-                self._due = 0  # the next call decides
-                return None
-            if self._program_of(*recorded) != self._program:
-                return wrong[0]
-        gap = min(self.replays, USUAL_GAP)
-        self._due = self.replays + round(gap * self._gaps.uniform(0.75, 1.25))
+        elif again is None:
+            self._next_check = 0  # the next call decides
+            return None
+        elif self._digest_of(again) != self._digest:
+            return wrong[0]
+        gap = min(self.replays, USUAL_GAP) * self._gaps.uniform(0.75, 1.25)
+        self._next_check = self.replays + round(gap) - 1
         self._flags -= Counter(self._set_flags(inputs))
+        self.first_unchecked = None
         return None
 
     def _set_flags(self, inputs: Values) -> list[int]:
@@ -135,24 +146,24 @@ class Recording:
 
     def _could_be_others(self, unequal: list[Hashable]) -> bool:
         """Whether another thread or process could have caused these differences."""
-        is_open = self.tape.draws or not self.surroundings().keys().isdisjoint(unequal)
+        is_exposed = self.tape.draws or not self.surroundings().keys().isdisjoint(unequal)
         is_shared = any(tensor.is_cpu and tensor.is_shared() for tensor in self._watched.values())
-        return is_open and (is_shared or threading.active_count() > 1)
+        return is_exposed and (is_shared or threading.active_count() > 1)
 
-    def _program_of(self, recorder: Recorder, inputs: list[View], outputs: Mapping) -> int:
-        """A digest that two records share if they do the same to the same watched memory."""
-        watched = [View(tensor) for tensor in self._state.tensors if not tensor.is_complex()]
-        made = [view for step in recorder.steps for view in step.made]
-        numbers = {view.memory: n for n, view in enumerate([*watched, *inputs, *made])}
+    def _digest_of(self, call: RecordedCall) -> int:
+        """A number that two records share if they do the same to the same watched memory."""
+        steps = call.recorder.steps
+        watched = [TensorRef(tensor) for tensor in self._state.tensors if not tensor.is_complex()]
+        numbers = {ref.memory: n for n, ref in enumerate(watched + call.inputs + Uses(steps).made)}
 
-        def name(view: View) -> object:
+        def name(ref: TensorRef) -> object:
             # Any other memory holds a constant, such as that of torch.tensor(0.5).
-            memory = numbers[view.memory] if view.memory in numbers else _digest(view)
-            return memory, view.window, view.dtype
+            memory = numbers[ref.memory] if ref.memory in numbers else _hash_of_contents(ref)
+            return memory, ref.window, ref.dtype
 
-        steps = [(getattr(step.op, "__name__", ""), *step[1:3]) for step in recorder.steps]
-        results = list(map(View, outputs.values())) if recorder.problem is None else []
-        return hash(repr(map_leaves(View, name, [steps, results, list(outputs)])))
+        operations = [(getattr(step.op, "__name__", ""), step.args, step.kwargs) for step in steps]
+        results = None if call.recorder.problem else map_nested(Tensor, TensorRef, call.outputs)
+        return hash(repr(map_nested(TensorRef, name, [operations, results])))
 
 
 def comparable(state: PythonState) -> dict[str, Tensor]:
@@ -160,7 +171,7 @@ def comparable(state: PythonState) -> dict[str, Tensor]:
     return {
         state.path_of(tensor): tensor.detach()
         for tensor in state.tensors
-        if not tensor.is_meta and tensor.nbytes <= MOST_BYTES_COMPARED
+        if not tensor.is_meta and tensor.nbytes <= MAX_BYTES_COMPARED
     }
 
 
@@ -170,27 +181,20 @@ def other_generators() -> Hashable:
     return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
-def _generator_state(device: torch.device) -> Tensor:
-    if device == CPU:
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _digest(view: View) -> int:
-    if not view.storage.data_ptr():  # autograd's tensors of zeros have no memory
+def _hash_of_contents(ref: TensorRef) -> int:
+    if not ref.storage.data_ptr():  # autograd's tensors of zeros have no memory
         return 0
-    whole = torch.empty(0, dtype=torch.uint8, device=view.storage.device).set_(view.storage)
+    whole = torch.empty(0, dtype=torch.uint8, device=ref.storage.device).set_(ref.storage)
     return hash(whole.numpy(force=True).tobytes())
 
 
 def _forms(tensors: Tensors) -> set[tuple[Hashable, ...]]:
-    return {(name, x.shape, x.dtype, x.device, x.layout) for name, x in tensors.items()}
+    return {
+        (name, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        for name, tensor in tensors.items()
+    }
 
 
-def _is_close(replayed: Tensor, eager: Tensor) -> bool:
-    if not eager.is_floating_point():
-        return False
-    scale = eager.detach().nan_to_num(0, 0, 0).abs().max().item()  # some GPU sums vary in order
-    # A mean may cancel to pure rounding, as PPO's KL does on a rollout's first minibatch.
-    floor = 0.0 if eager.ndim else 1e-6
-    return torch.allclose(replayed, eager, 1e-4, max(1e-5 * scale, floor), equal_nan=True)
+def _is_rounding(replayed: Tensor, eager: Tensor) -> bool:
+    """Some sums on a GPU vary in their order."""
+    return is_close(replayed, eager, slack=10, floor=0 if eager.ndim else ROUNDING_OF_A_MEAN)

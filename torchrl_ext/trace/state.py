@@ -18,7 +18,7 @@ from torchrl_ext.host.modules import has_global_hooks, has_gradient_hooks, modul
 from torchrl_ext.host.operators import Layouts, default_device
 from torchrl_ext.host.tensordicts import entries_of
 from torchrl_ext.trace.kinds import PLAIN
-from torchrl_ext.trace.reach import Reach
+from torchrl_ext.trace.reachable import Reach
 from torchrl_ext.trace.recorder import Untraceable
 
 _END = object()

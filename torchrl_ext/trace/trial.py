@@ -1,4 +1,7 @@
-"""Run two ways of doing a step from the same start, and compare what they write."""
+"""Run two ways of doing a step from the same start, and compare what they write.
+
+``tape`` tries each quick call against torch's operator with this, and ``native`` its machine code.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,13 +10,13 @@ from torch import Tensor
 
 from torchrl_ext.common.devices import random_state, sum_type
 from torchrl_ext.common.trials import fault_of
-from torchrl_ext.host.operators import InferenceMode, Named, Operator, written_arguments
+from torchrl_ext.host.operators import InferenceMode
 
 Calls = list[Callable[[], object]]
 Comparison = Callable[[Tensor, Tensor], bool]
 
 # Some ten times float32's rounding error: of a result itself, and of the terms that it adds up.
-RELATIVE, OF_THE_TERMS = 1e-5, 1e-6
+RELATIVE_TOLERANCE, TOLERANCE_OF_TERMS = 1e-5, 1e-6
 
 
 class Snapshot:
@@ -21,37 +24,34 @@ class Snapshot:
 
     Attributes:
         bytes: How many it has copied.
-        is_grad_enabled: Whether autograd was on when it was taken.
     """
 
     def __init__(self, tensors: Iterable[Tensor], devices: Iterable[torch.device] = ()) -> None:
         self._spans = [(span, span.clone()) for span in map(_bytes_beneath, tensors)]
-        self._restore_generators = random_state(devices)
+        self._devices = list(devices)
+        self._restore_generators = random_state(self._devices)
         self.bytes = sum(span.numel() for span, _ in self._spans)
-        self.is_grad_enabled = torch.is_grad_enabled()
 
-    @classmethod
-    def before(cls, op: object, args: Sequence[object], kwargs: Named) -> "Snapshot":
-        """The memory that an operator is about to change."""
-        written = written_arguments(op, args, kwargs) if isinstance(op, Operator) else []
-        return cls(filter(_is_dense, written))
+    def renew(self) -> None:
+        """Take it again, into the memory that it has."""
+        for span, saved in self._spans:
+            saved.copy_(span)
+        if self._devices:
+            self._restore_generators = random_state(self._devices)
 
     def restore(self) -> None:
+        """Put the memory and the generators back."""
         with InferenceMode(True):
             for span, saved in self._spans:
                 span.copy_(saved)
         self._restore_generators()
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor.layout is torch.strided and not (tensor.is_nested or wraps_others)
-
-
 def _bytes_beneath(tensor: Tensor) -> Tensor:
     """From its first element to its last. Unlike an expanded tensor, they can be written to."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    count, width = min(tensor.numel(), 1) * (last + 1), tensor.element_size()
+    count = last + 1 if tensor.numel() else 0
+    width = tensor.element_size()
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start = tensor.storage_offset() * width
     return span.set_(tensor.untyped_storage(), start, (count * width,), (1,))
@@ -68,14 +68,21 @@ def run(calls: Calls) -> bool:
 def fault_against(
     quick: Calls, plain: Calls, written: list[Tensor], draws: bool, agree: Comparison
 ) -> str | None:
-    """Say how ``quick`` differs from ``plain`` in the tensors ``written``, if it does.
+    """Say how ``quick`` differs from ``plain``, or return None if it does not.
 
-    ``plain`` runs last, and its errors are raised, so the effect is that of ``plain`` alone. If
-    they draw random numbers, another thread's draw between the two makes them differ too.
+    ``plain`` runs last, and its errors are raised, so the effect is that of ``plain`` alone.
+
+    Args:
+        quick: The calls on trial.
+        plain: The calls that are known to be right.
+        written: The tensors that both write.
+        draws: Whether they draw random numbers. Another thread's draw between the two then makes
+            them differ too.
+        agree: Compares what ``quick`` wrote to a tensor with what ``plain`` did.
     """
     start = Snapshot(written, {tensor.device for tensor in written if draws})
     fault = fault_of(lambda: run(quick))
-    got = list(map(Tensor.clone, written))
+    got = [tensor.clone() for tensor in written]
     start.restore()
     run(plain)
     return fault or fault_of(lambda: all(map(agree, got, written)))
@@ -86,19 +93,30 @@ def is_same(got: Tensor, expected: Tensor) -> bool:
     return torch.equal(got, expected) or torch.allclose(got, expected, 0, 0, equal_nan=True)
 
 
-def is_repeated(got: Tensor, expected: Tensor) -> bool:
-    """Whether a whole call gave its result again. Some parallel sums vary in their order."""
-    return is_close(got, expected, [], slack=100)
+def is_close(
+    got: Tensor, expected: Tensor, terms: Sequence[Tensor] = (), slack: float = 1, floor: float = 0
+) -> bool:
+    """Whether they differ only in rounding.
 
-
-def is_close(got: Tensor, expected: Tensor, terms: Sequence[Tensor], slack: float = 1) -> bool:
-    """Whether they differ only in rounding. ``terms`` went into them, and may have cancelled."""
+    Args:
+        got: The result on trial.
+        expected: The right result.
+        terms: What went into it. They may have cancelled, and left only their rounding.
+        slack: A factor on the tolerances, for the result of many operations.
+        floor: A difference that is allowed however small the numbers are.
+    """
     if torch.equal(got, expected) or not expected.is_floating_point():
         return torch.equal(got, expected)
     scale = max(_largest(term) * max(term.numel() / got.numel(), 1) for term in (expected, *terms))
-    bounds = slack * RELATIVE, slack * OF_THE_TERMS * scale
-    return torch.allclose(got, expected, *bounds, equal_nan=True)
+    absolute = max(slack * TOLERANCE_OF_TERMS * scale, floor)
+    return torch.allclose(got, expected, slack * RELATIVE_TOLERANCE, absolute, equal_nan=True)
+
+
+def is_repeated(got: Tensor, expected: Tensor) -> bool:
+    """Whether they are as close as long sums come that are added in another order."""
+    return is_close(got, expected, slack=100)
 
 
 def _largest(tensor: Tensor) -> float:
-    return tensor.to(sum_type(tensor.device)).nan_to_num(0, 0, 0).abs().max().item()
+    finite = tensor.detach().to(sum_type(tensor.device)).nan_to_num(0, 0, 0)
+    return finite.abs().max().item()

@@ -1,1 +1,18 @@
-"""Run a tape's small operations as machine code, with no Python or dispatcher between them."""
+"""Compile the steps of a CPU tape to machine code, with LLVM.
+
+Torch takes several microseconds to dispatch any operation, and most steps of a tape need less than
+one. So each step that has a known formula becomes a loop over fixed addresses, and neighbouring
+steps are joined into one call. llvmlite needs no C compiler, and starts quickly enough for a short
+run to gain. Nothing outside this package depends on it: if it is missing or fails, torch replays
+the tape.
+
+- ``loops`` builds LLVM functions from Python arithmetic.
+- ``formulas`` says what elementwise operators and reductions compute.
+- ``products`` has one kernel for matrix products, sums of rows and convolutions.
+- ``operators`` chooses how a step is written, or leaves it to torch.
+- ``program`` compiles the steps, and compares each with torch before it is used.
+
+To add an operator, give it a line in a table of ``formulas``, a case in
+``tests/trace/test_native.py`` and a template in ``tests/fuzz/programs.py``. It belongs in an exact
+table only if it has torch's bits for every input.
+"""

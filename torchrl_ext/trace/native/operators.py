@@ -1,72 +1,117 @@
-"""Write the loops for one operation, or raise ``Unsupported``."""
+"""Choose how one step is written as machine code, or leave it to torch.
+
+``write`` sorts a step into a product, an elementwise operation, a reduction, or one of a few
+operators with loops of their own. Anything in doubt raises ``Unsupported``: another overload,
+unusual dtypes, or a size at which torch is quicker.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchrl_ext.host.operators import Named, Operator, argument_names
-from torchrl_ext.trace.kernels import Bound
-from torchrl_ext.trace.native import formulas, large
+from torchrl_ext.host.operators import Named, Operator, argument_names, aten
+from torchrl_ext.trace.binding import Bound
+from torchrl_ext.trace.native import formulas, products
 from torchrl_ext.trace.native.formulas import Lane
-from torchrl_ext.trace.native.loops import STORED, Code, Index, Number, Unsupported, Value, need
-from torchrl_ext.trace.recorder import map_leaves
+from torchrl_ext.trace.native.loops import (
+    STORED,
+    Code,
+    Index,
+    Number,
+    Unsupported,
+    Value,
+    broadcast_strides,
+    only_if,
+)
+from torchrl_ext.trace.nested import tensors_in
 
 Result = TypeVar("Result")
-# Beyond these many elements, torch's vectorised kernels repay what it costs to call them.
-MOST, MOST_IF_COSTLY = 4096, 512
-_COSTLY = {"exp", "log", "log1p", "tanh", "softplus", "softplus_backward", "logsumexp", "_softmax"}
-_LARGE = {"tanh": large.tanh, "copy": large.transposing_copy}
+
+# Beyond this many elements, torch's kernels beat a loop that takes one at a time.
+MAX_SCALAR, MAX_LIBRARY_CALLS = 4096, 512
+# Below the first, vectors save less than their longer code costs to compile. Beyond the second,
+# torch shares the work among its threads.
+MIN_VECTORISED, MAX_VECTORISED = 512, 2**17
+VECTOR_WIDTH = 8
+
 ELEMENTWISE = formulas.EXACT | formulas.ROUNDED
 REDUCTIONS = formulas.EXACT_REDUCTIONS | formulas.ROUNDED_REDUCTIONS
-_ROUNDED = {*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS, "_softmax", "_softmax_backward_data"}
-# These take whole numbers too. The first also take them together with floats.
+_ROUNDED = {
+    *(*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS, *products.PRODUCTS),
+    *("_softmax", "_softmax_backward_data"),
+}
+# The operators that may be given whole numbers: together with floats, and int64 alone.
 _MOVES = {"copy", "gather", "scatter", "scatter_add"}
+_ON_MIXED_NUMBERS = {*_MOVES, "mul", "div", "multinomial"}
 _ON_WHOLE_NUMBERS = {*_MOVES, "where", "eq", "ne", "add"}
 
 
 def write(code: Code, step: Bound, exact: bool) -> None:
+    """Write the loops for ``step`` into ``code``, or raise ``Unsupported``.
+
+    With ``exact``, the loops give torch's result bit for bit.
+    """
     op, args, kwargs, results = step
-    if not isinstance(op, Operator):
-        raise Unsupported
-    name = str(op.overloadpacket).removeprefix("aten.")  # another library's add is not ours
-    tensors: list[Tensor] = []
-    map_leaves(Tensor, tensors.append, [args, kwargs])
-    outs = [each for each in results if each is not None]
+    name = _name_of(step)
+    inputs, outs = tensors_in([args, kwargs]), tensors_in(results)
     if name.endswith("_"):
-        name, outs = name[:-1], tensors[:1]
-        need(all(x.untyped_storage() is not outs[0].untyped_storage() for x in tensors[1:]))
-    need(tensors and outs)
-    need(not exact or name not in _ROUNDED)
-    most = MOST_IF_COSTLY if name in _COSTLY else MOST
-    if name in _LARGE and outs[0].numel() > most:
-        _LARGE[name](code, outs[0], tensors[-1])
-        return
-    need(all(x.dtype in STORED and 0 < x.numel() <= most for x in tensors + outs))
-    reals = {x.dtype for x in tensors + outs if x.is_floating_point()}
-    if any(x.dtype is torch.int64 for x in tensors):
-        need(name in (_MOVES if reals else _ON_WHOLE_NUMBERS))
-    need(len(reals) < 2 or name == "copy")  # or torch would round the inputs first
+        name, outs = name[:-1], inputs[:1]
+        memory = outs[0].untyped_storage()
+        only_if(all(other.untyped_storage() is not memory for other in inputs[1:]))
+    only_if(inputs and outs and not (exact and name in _ROUNDED))
+    sizes = [tensor.numel() for tensor in inputs + outs]
+    only_if(min(sizes) > 0)
+    real = _float_type(name, inputs + outs)
+    limit = MAX_LIBRARY_CALLS if name in formulas.CALLS_THE_C_LIBRARY else MAX_SCALAR
     if name in ELEMENTWISE:
         # A bound that is NaN, or a power that is a tensor, would need more than its formula.
-        need(
-            isinstance(args[0], Tensor)
-            and (len(tensors) == 1 or not name.startswith(("clamp", "pow")))
-        )
-        _elementwise(code, ELEMENTWISE[name], args, kwargs, outs[0], next(iter(reals), None))
-    elif name in REDUCTIONS:
-        need(len(tensors) == 1 and (tensors[0].is_floating_point() or name in ("all", "any")))
+        only_if(len(inputs) == 1 or not name.startswith(("clamp", "pow")))
+        only_if(isinstance(args[0], Tensor))
+        _elementwise(code, name, args, kwargs, outs[0], real, limit)
+    elif name in REDUCTIONS and max(sizes) <= limit:
+        only_if(len(inputs) == 1 and (inputs[0].is_floating_point() or name in ("all", "any")))
         named = dict(zip(argument_names(op), args, strict=False)) | dict(kwargs)
         _reduction(code, REDUCTIONS[name], named, outs)
+    elif name in products.PRODUCTS:
+        only_if({tensor.dtype for tensor in inputs + outs} == {torch.float32})
+        _applied(products.PRODUCTS[name], code, *results, *args, **kwargs)
     else:
-        need(name in _OTHERS and all(x.ndim for x in outs))
+        only_if(name in _OTHERS and max(sizes) <= limit and outs[0].ndim)
         _applied(_OTHERS[name], code, *outs, *args, **kwargs)
 
 
+def is_product(step: Bound) -> bool:
+    """Whether its result is a long sum, which may cancel until only the rounding is left."""
+    return _name_of(step) in products.PRODUCTS.keys() - REDUCTIONS.keys()
+
+
+def _name_of(step: Bound) -> str:
+    """Only torch's own operators lose their prefix: another library's ``add`` is not ours."""
+    return str(getattr(step.op, "overloadpacket", "")).removeprefix("aten.")
+
+
+def _float_type(name: str, tensors: list[Tensor]) -> torch.dtype | None:
+    """The dtype of the floats among ``tensors``. It refuses mixtures that torch would convert."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    reals = {dtype for dtype in dtypes if dtype.is_floating_point}
+    wholes = dtypes - reals - {torch.bool}
+    only_if(dtypes <= STORED.keys())
+    if name == "copy" or name in REDUCTIONS:  # which convert, or give places
+        return next(iter(reals), None)
+    only_if(len(reals) < 2)
+    if wholes and reals:
+        only_if(name in _ON_MIXED_NUMBERS)
+    elif wholes:
+        only_if(name in _ON_WHOLE_NUMBERS and wholes == {torch.int64})
+    return next(iter(reals), None)
+
+
 def _applied(formula: Callable[..., Result], *args: object, **kwargs: object) -> Result:
-    """An overload with other arguments than the formula's does something else."""
+    """Call ``formula``. An overload with other arguments than it takes does something else."""
     try:
         inspect.signature(formula).bind(*args, **kwargs)
     except TypeError:
@@ -76,52 +121,91 @@ def _applied(formula: Callable[..., Result], *args: object, **kwargs: object) ->
 
 def _elementwise(
     code: Code,
-    formula: Callable[..., Number],
+    name: str,
     args: Sequence[object],
     kwargs: Named,
     out: Tensor,
     real: torch.dtype | None,
+    scalar_limit: int,
 ) -> None:
-    def operand(index: Index, given: object) -> object:
-        if isinstance(given, Tensor):
-            return code.load(given, index)
-        if isinstance(given, (int, float)):  # torch rounds a number to the tensors' type
-            need(given == given and (real or not isinstance(given, float)))
-            return torch.tensor(given, dtype=real, device=out.device).item()
-        return given
+    """Loop over ``out``: in vectors if it is large and all lies along its last dimension."""
+    out, *args = _flattened(out, [out, *args])
+    only_if(out.ndim)  # or it is a loss that reduces its terms
+    last_strides = [broadcast_strides(tensor)[-1:] for tensor in tensors_in([out, args])]
+    is_aligned = all(stride in ([], [0], [1]) for stride in last_strides)
+    is_large = out.numel() >= MIN_VECTORISED and out.shape[-1] >= VECTOR_WIDTH
+    only_if(out.numel() <= MAX_VECTORISED or torch.get_num_threads() == 1)
+    if is_large and name == "copy" and not is_aligned and out.ndim > 1:
+        products.strided_copy(code, out, tensors_in(args)[-1])
+        return
+    in_vectors = is_large and is_aligned and name not in formulas.CALLS_THE_C_LIBRARY
+    only_if(in_vectors or out.numel() <= scalar_limit)
 
-    def body(index: Index) -> None:
-        operands = [operand(index, each) for each in args]
-        code.store(out, index, _applied(formula, *operands, **kwargs))
+    def operand(argument: object, index: Index, width: int) -> object:
+        """As in torch, whole numbers and Python's numbers are first rounded to the floats' type."""
+        if isinstance(argument, Tensor):
+            value = code.cursor(argument, index).load(width)
+            is_whole = not (argument.is_floating_point() or argument.dtype is torch.bool)
+            return value.to(STORED[real]) if real and is_whole else value
+        if isinstance(argument, (int, float)):
+            only_if(argument == argument and (real or not isinstance(argument, float)))
+            return torch.tensor(argument, dtype=real, device=out.device).item()
+        return argument
 
-    code.each(out.shape, body)
+    def tile(outer: Index, start: Value | int, width: int) -> None:
+        index = [*outer, start]
+        operands = [operand(argument, index, width) for argument in args]
+        result: Number = _applied(ELEMENTWISE[name], *operands, **kwargs)
+        code.cursor(out, index).store(code.constant(result, width))
+
+    def row(outer: Index) -> None:
+        code.tiles(out.shape[-1], VECTOR_WIDTH if in_vectors else 1, partial(tile, outer))
+
+    code.loop(out.shape[:-1], row)
+
+
+def _flattened(like: Tensor, arguments: Sequence[Any]) -> list[Any]:
+    """Flatten the tensors among ``arguments``, if each is one number or shaped as ``like``."""
+    sized = [tensor for tensor in tensors_in(arguments) if tensor.numel() > 1]
+    if not all(tensor.shape == like.shape and tensor.is_contiguous() for tensor in sized):
+        return list(arguments)
+    return [value.view(-1) if isinstance(value, Tensor) else value for value in arguments]
 
 
 def _lanes(code: Code, like: Tensor, dims: object, body: Callable[[Lane, Index], object]) -> None:
-    listed = [dims] if isinstance(dims, int) else dims if isinstance(dims, list) else []
-    need(like.ndim and dims != [])
-    chosen = [dim % like.ndim for dim in listed] or range(like.ndim)
-    rest = [1 if dim in chosen else size for dim, size in enumerate(like.shape)]
-    code.each(rest, lambda index: body(Lane(code, like, chosen, rest, index), index))
+    """Run ``body`` on each lane of ``like`` along ``dims``: one, a list, or None for all."""
+    chosen = _reduced_dims(like, dims)
+    code.loop(_kept_shape(like, chosen), lambda index: body(Lane(code, like, chosen, index), index))
+
+
+def _reduced_dims(like: Tensor, dims: Any) -> list[int]:
+    only_if(like.ndim and dims != [])
+    if dims is None:
+        return list(range(like.ndim))
+    return sorted(dim % like.ndim for dim in (dims if isinstance(dims, list) else [dims]))
+
+
+def _kept_shape(like: Tensor, dims: list[int]) -> list[int]:
+    return [1 if dim in dims else size for dim, size in enumerate(like.shape)]
 
 
 def _reduction(
-    code: Code,
-    formula: Callable[..., Sequence[Value]],
-    named: dict[str, object],
-    outs: list[Tensor],
+    code: Code, formula: Callable[..., Sequence[Value]], named: dict[str, Any], outs: list[Tensor]
 ) -> None:
-    x, dims, _ = named.pop("self"), named.pop("dim", None), named.pop("keepdim", None)
-    assert isinstance(x, Tensor)
+    x, dims = named.pop("self"), named.pop("dim", None)
+    named.pop("keepdim", None)
+    shape = _kept_shape(x, _reduced_dims(x, dims))
 
     def body(lane: Lane, index: Index) -> None:
+        # An overload of max may return the value alone.
         for out, value in zip(outs, _applied(formula, lane, x, **named), strict=False):
-            code.store(out.view(lane.rest), index, value)
+            code.store(out.view(shape), index, value)
 
     _lanes(code, x, dims, body)
 
 
 def _looked_up(code: Code, places: Tensor, index: Index, dim: int, table: Tensor) -> Index:
+    """``index``, with the place along ``dim`` that ``places`` gives. It has to be in range."""
     place, moved = code.load(places, index), list(index)
     code.require((place >= 0) & (place < table.shape[dim]))
     moved[dim] = place
@@ -129,78 +213,126 @@ def _looked_up(code: Code, places: Tensor, index: Index, dim: int, table: Tensor
 
 
 def _copy(code: Code, out: Tensor, x: Tensor) -> None:
-    code.each(out.shape, lambda at: code.store(out, at, code.load(x, at)))
+    code.loop(out.shape, lambda at: code.store(out, at, code.load(x, at)))
 
 
 def _gather(code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor) -> None:
-    need(x.ndim)
-    code.each(
-        out.shape,
-        lambda at: code.store(out, at, code.load(x, _looked_up(code, places, at, dim, x))),
-    )
+    def body(at: Index) -> None:
+        code.store(out, at, code.load(x, _looked_up(code, places, at, dim, x)))
+
+    only_if(x.ndim)
+    code.loop(out.shape, body)
 
 
-def _scatter(adds: bool) -> Callable[..., None]:
-    def scatter(code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor, new: object) -> None:
-        def body(at: Index) -> None:
-            assert isinstance(new, Tensor)
-            there, value = _looked_up(code, places, at, dim, out), code.load(new, at)
-            code.store(out, there, code.load(out, there) + value if adds else value)
+def _scatter(
+    adds: bool, code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor, new: Tensor
+) -> None:
+    def body(at: Index) -> None:
+        there, value = _looked_up(code, places, at, dim, out), code.load(new, at)
+        code.store(out, there, code.load(out, there) + value if adds else value)
 
-        need(isinstance(new, Tensor) and places.ndim and new.ndim and out is not x)
-        _copy(code, out, x)
-        code.each(places.shape, body)
-
-    return scatter
+    # In place, torch could not start again after a place that is out of range.
+    only_if(isinstance(new, Tensor) and places.ndim and new.ndim and out is not x)
+    _copy(code, out, x)
+    code.loop(places.shape, body)
 
 
 def _cat(code: Code, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
-    for part, place in zip(parts, out.split([x.shape[dim] for x in parts], dim), strict=True):
+    places = out.split([part.shape[dim] for part in parts], dim)
+    for part, place in zip(parts, places, strict=True):
         _copy(code, place, part)
 
 
 def _stack(code: Code, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
-    _cat(code, out, [each.unsqueeze(dim) for each in parts], dim)
+    _cat(code, out, [part.unsqueeze(dim) for part in parts], dim)
 
 
-def _softmax(code: Code, out: Tensor, x: Tensor, dim: int, widens: bool) -> None:
+def _softmax(code: Code, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -> None:
     def body(lane: Lane, index: Index) -> None:
         top = lane.extreme(x, 1)[0]
-        total = lane.total(x, lambda each: (each - top).call("exp"))
-        lane.each(lambda at: code.store(out, at, (code.load(x, at) - top).call("exp") / total))
+        total = lane.total(x, lambda value: (value - top).call("exp"))
+        lane.loop(lambda at: code.store(out, at, (code.load(x, at) - top).call("exp") / total))
 
     _lanes(code, x, dim, body)
 
 
-def _softmax_slope(code: Code, out: Tensor, slope: Tensor, y: Tensor, dim: int, _: object) -> None:
+def _softmax_backward(
+    code: Code, out: Tensor, gradient: Tensor, y: Tensor, dim: int, dtype: torch.dtype
+) -> None:
     def body(lane: Lane, index: Index) -> None:
-        [mean] = lane.fold([0.0], lambda at, sum: [sum + code.load(slope, at) * code.load(y, at)])
-        lane.each(lambda at: code.store(out, at, (code.load(slope, at) - mean) * code.load(y, at)))
+        def add_term(at: Index, total: Value) -> list[Value]:
+            return [total + code.load(gradient, at) * code.load(y, at)]
+
+        def store(at: Index) -> None:
+            code.store(out, at, (code.load(gradient, at) - mean) * code.load(y, at))
+
+        [mean] = lane.fold([0.0], add_term)
+        lane.loop(store)
 
     _lanes(code, y, dim, body)
 
 
-def choose(code: Code, out: Tensor, chances: Tensor, noise: Tensor) -> None:
-    """``multinomial`` as torch draws one sample: the largest chance over exponential noise."""
+def _multinomial(
+    code: Code, out: Tensor, probabilities: Tensor, *settings: object, noise: Tensor
+) -> None:
+    """One sample, as torch draws it: the largest probability over exponential ``noise``."""
+
+    def score(at: Index) -> Value:
+        probability = code.cursor(probabilities, at).load()
+        code.require((probability >= 0) & (probability < torch.inf))
+        return probability / code.cursor(noise, at).load()
 
     def body(lane: Lane, index: Index) -> None:
-        def chance(at: Index) -> Value:
-            each = code.load(chances, at)
-            code.require((each >= 0) & (each < torch.inf))
-            return code.rounded(each / code.load(noise, at), chances.dtype)
+        code.require(lane.total(probabilities) > 0)
+        code.store(out, index, lane.best(score, 1)[1])
 
-        code.require(lane.total(chances) > 0)
-        code.store(out, index, lane.best(chance, 1)[1])
-
-    _lanes(code, chances, -1, body)
+    _lanes(code, probabilities, -1, body)
 
 
 _OTHERS: dict[str, Callable[..., None]] = {
     "gather": _gather,
-    "scatter": _scatter(adds=False),
-    "scatter_add": _scatter(adds=True),
+    "scatter": partial(_scatter, False),
+    "scatter_add": partial(_scatter, True),
     "cat": _cat,
     "stack": _stack,
+    "multinomial": _multinomial,
     "_softmax": _softmax,
-    "_softmax_backward_data": _softmax_slope,
+    "_softmax_backward_data": _softmax_backward,
 }
+
+
+def exact_parts(step: Bound) -> list[Bound]:
+    """The steps into which torch itself takes ``step`` apart, if most of those are exact formulas.
+
+    The list is empty for a step that stays whole.
+    """
+    if step.op is aten.logsumexp.default and _is_small(step.args[0]):
+        return _log_sum_exp(tensors_in(step.results)[0], *step.args)
+    return []
+
+
+def noise_for(step: Bound) -> Tensor | None:
+    """Memory for the exponential noise of ``step``, if that draws one categorical sample."""
+    is_one_sample = step.op is aten.multinomial.default and step.args[1] == 1
+    return torch.empty_like(step.args[0]) if is_one_sample and _is_small(step.args[0]) else None
+
+
+def _is_small(x: Tensor) -> bool:
+    return x.dtype in (torch.float32, torch.float64) and x.ndim > 0 and 0 < x.numel() <= MAX_SCALAR
+
+
+def _log_sum_exp(out: Tensor, x: Tensor, dim: list[int], keepdim: bool = False) -> list[Bound]:
+    largest, size, top = x.amax(dim, True), x.amax(dim, True), x.amax(dim, True)
+    infinite, shifted, out = size.bool(), x - top, out.view(top.shape)
+    steps: list[tuple[Operator, list[object], Tensor | None]] = [
+        (aten.amax.default, [x, dim, True], largest),
+        (aten.abs.default, [largest], size),
+        (aten.eq.Scalar, [size, torch.inf], infinite),
+        (aten.masked_fill.Scalar, [largest, infinite, 0], top),
+        (aten.sub.Tensor, [x, top], shifted),
+        (aten.exp_.default, [shifted], None),
+        (aten.sum.dim_IntList, [shifted, dim, True], size),
+        (aten.log_.default, [size], None),
+        (aten.add.Tensor, [size, top], out),
+    ]
+    return [Bound(op, args, {}, [result]) for op, args, result in steps]

@@ -1,37 +1,33 @@
-"""Compile the steps of a tape that have formulas, and join neighbours into one call."""
+"""Compile the steps of a tape, compare each with torch, and join neighbours into one call."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, groupby
-from typing import cast
+from itertools import groupby
+from typing import NamedTuple
 
-import torch
 from llvmlite import binding, ir
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, empty, float32
 
-from torchrl_ext.host.operators import Operator, written_arguments
-from torchrl_ext.trace.kernels import Bound, bind, draws
-from torchrl_ext.trace.leaves import map_leaves
-from torchrl_ext.trace.native import operators
+from torchrl_ext.host.operators import written_arguments
+from torchrl_ext.trace.binding import Bound, bind, draws
+from torchrl_ext.trace.native import operators, products
 from torchrl_ext.trace.native.loops import WHOLE, Code, Unsupported
-from torchrl_ext.trace.recorder import aten
-from torchrl_ext.trace.relayout import relaid
+from torchrl_ext.trace.nested import map_nested, tensors_in
 from torchrl_ext.trace.trial import Calls, fault_against, is_close, is_repeated, is_same, run
 
-Piece = tuple[str | None, Calls]
-"""The name of a step's compiled function, if it has one, and the calls with which torch does it."""
-
-# It calls the functions in a table, and returns how many are left if one fails a check.
+# It takes a table of records, and calls the function that each record starts with. It returns how
+# many are left if one fails a check, and otherwise 0.
 _RUN = """
-define i64 @run(i64 ()** %table, i64 %count) {
+define i64 @run(ptr %table, i64 %count) {
 start:
   br label %call
 call:
   %done = phi i64 [0, %start], [%more, %next]
-  %entry = getelementptr i64 ()*, i64 ()** %table, i64 %done
-  %function = load i64 ()*, i64 ()** %entry
-  %held = call i64 %function()
+  %entry = getelementptr ptr, ptr %table, i64 %done
+  %record = load ptr, ptr %entry
+  %function = load ptr, ptr %record
+  %held = call i64 %function(ptr %record)
   %failed = icmp eq i64 %held, 0
   br i1 %failed, label %stop, label %next
 next:
@@ -46,154 +42,163 @@ stop:
 """
 
 
-class Program:
-    """The same work as ``steps``. It holds raw addresses, so check ``is_valid`` before each run.
+class _Part(NamedTuple):
+    """A step, or a part of one."""
 
-    ``private`` is the memory that no other code can reach, and so none can move.
+    by_torch: Calls
+    function: str | None = None
+    """The name of the compiled function that does the same, if there is one."""
+    operands: Sequence[UntypedStorage] = ()
+
+
+class Program:
+    """The same work as the steps of a tape, with as much as possible in machine code.
+
+    It holds raw addresses, so check ``is_valid`` before each run.
+
+    Args:
+        steps: Each step, and the calls with which torch does it.
+        exact: Whether to compile only what then gives torch's results bit for bit.
+        private: The memory that no other code can reach, and so none can move.
+
+    Attributes:
+        calls: What does the work. It is None until ``compare_with_torch`` has run.
     """
 
     def __init__(
         self, steps: Sequence[tuple[Bound, Calls]], exact: bool, private: Iterable[UntypedStorage]
     ) -> None:
-        binding.check_jit_execution()  # or a system that forbids it would end the process
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_default_triple().create_target_machine(
-            features=_cpu_features(), opt=1, jit=True
-        )
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._module, self.is_exact = ir.Module(), exact
-        self._storages: dict[int, UntypedStorage] = {}
-        self._steps = [(step, calls, list(self._pieces(step, calls))) for step, calls in steps]
+        self.is_exact = exact
+        self.calls: Calls | None = None
+        self._engine = _new_engine()
+        self._module = ir.Module()
+        self._scratch = empty(products.SCRATCH_SIZE, dtype=float32, device="cpu")
+        self._functions: dict[str, str | None] = {}
+        """By the form of a step, which is all of it but the addresses."""
+        self._operands: dict[int, UntypedStorage] = {}
+        self._kept_alive: list[object] = []
+        self._steps = [(step, calls, list(self._parts(step, calls))) for step, calls in steps]
         self._engine.add_module(binding.parse_assembly(str(self._module) + _RUN))
         self._engine.finalize_object()
+        del self._module, self._functions
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
         self._run = signature(self._engine.get_function_address("run"))
-        self.calls: Calls | None = None
-        """What does the work, once ``compare_with_torch`` has run."""
-        movable = self._storages.keys() - map(id, private)
-        self._movable = list(map(self._storages.__getitem__, movable))
-        self._addresses = self._read_addresses()
-        del self._module
+        self._movable = list(set(self._operands.values()).difference(private))
+        self._addresses = list(map(UntypedStorage.data_ptr, self._movable))
+
+    def is_valid(self) -> bool:
+        """Whether all memory is where it was. ``share_memory_`` and ``resize_`` move it."""
+        return list(map(UntypedStorage.data_ptr, self._movable)) == self._addresses
 
     def compare_with_torch(self) -> str | None:
         """Do all the work with torch. Say how the code of a step differs from it, if one does.
 
         Both start each step from the same numbers, so differences in rounding do not add up.
         """
-        faults, trusted = [], list[Piece]()
-        for step, calls, pieces in self._steps:
-            fault = self._fault_of(step, calls, pieces)
-            trusted += [(None, calls)] if fault else pieces
-            # Another thread may spoil a draw, and a sum that cancels may be all rounding.
-            if fault and not (draws(step.op) or relaid(step)):
+        faults, trusted = [], list[_Part]()
+        for step, calls, parts in self._steps:
+            fault = self._fault_of(step, calls, parts)
+            trusted += [_Part(calls)] if fault else parts
+            # Another thread may spoil a draw, and a product that cancels may be all rounding.
+            # Such a step alone stays with torch.
+            if fault and not (draws(step.op) or operators.is_product(step)):
                 faults.append(f"for {step.op}, {fault}")
         self.calls = self._joined(trusted)
         return next(iter(faults), None)
 
-    def _fault_of(self, step: Bound, calls: Calls, pieces: list[Piece]) -> str | None:
-        if pieces == [(None, calls)]:
+    def _fault_of(self, step: Bound, calls: Calls, parts: list[_Part]) -> str | None:
+        if parts == [_Part(calls)]:
             run(calls)
             return None
-        op, terms = cast(Operator, step.op), list[Tensor]()
-        written: list[Tensor] = []
-        map_leaves(Tensor, written.append, [written_arguments(op, *step[1:3]), step.results])
-        # Copies, since the result may take their place.
-        map_leaves(Tensor, lambda tensor: terms.append(tensor.clone()), step.args)
-        is_near = is_repeated if relaid(step) else partial(is_close, terms=terms)
-        agree = is_same if self.is_exact else is_near
-        return fault_against(self._joined(pieces), calls, written, draws(op), agree)
-
-    def is_valid(self) -> bool:
-        return self._read_addresses() == self._addresses
-
-    def _read_addresses(self) -> list[int]:
-        return list(map(UntypedStorage.data_ptr, self._movable))
-
-    def _pieces(self, step: Bound, calls: Calls) -> Iterator[Piece]:
-        if parts := _exact_parts(step) if self.is_exact else relaid(step):
-            for part in parts:
-                yield from self._pieces(part, bind(part))
-        elif step.op is aten.multinomial.default and step.args[1] == 1 and _is_small(step.args[0]):
-            chances, out = step.args[0], cast(Tensor, step.results[0])
-            noise = torch.empty_like(chances)
-            choose = partial(operators.choose, out=out, chances=chances, noise=noise)
-            yield None, [noise.exponential_]
-            yield self._written(choose, [step, noise]), calls
+        if self.is_exact:
+            agree = is_same
+        elif operators.is_product(step):
+            agree = is_repeated
         else:
-            yield (
-                self._written(partial(operators.write, step=step, exact=self.is_exact), step),
-                calls,
-            )
+            # Copies, since the result may take their place.
+            agree = partial(is_close, terms=map_nested(Tensor, Tensor.clone, tensors_in(step.args)))
+        written = tensors_in([written_arguments(step.op, step.args, step.kwargs), step.results])
+        return fault_against(self._joined(parts), calls, written, draws(step.op), agree)
 
-    def _written(self, write: Callable[[Code], None], uses: object) -> str | None:
-        code = Code(self._module, name := self._module.get_unique_name("step"))
+    def _parts(self, step: Bound, calls: Calls) -> Iterator[_Part]:
+        if self.is_exact and (parts := operators.exact_parts(step)):
+            for part in parts:
+                yield self._compiled(part, bind(part))
+        elif (noise := operators.noise_for(step)) is not None:
+            yield _Part([noise.exponential_])
+            yield self._compiled(step._replace(kwargs={"noise": noise}), calls)
+        else:
+            yield self._compiled(step, calls)
+
+    def _compiled(self, step: Bound, calls: Calls) -> _Part:
+        """Write a function for the step, unless an earlier step of the same form has one."""
+        slots: dict[UntypedStorage, int] = {}
+
+        def form_of(tensor: Tensor) -> tuple[object, ...]:
+            slot = slots.setdefault(tensor.untyped_storage(), len(slots))
+            return slot, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+        form = repr(map_nested(Tensor, form_of, step))
+        if form not in self._functions:
+            self._functions[form] = self._write(step, list(slots))
+        if self._functions[form] is None:
+            return _Part(calls)
+        self._operands.update(zip(map(id, slots), slots, strict=True))
+        return _Part(calls, self._functions[form], list(slots))
+
+    def _write(self, step: Bound, operands: list[UntypedStorage]) -> str | None:
+        name = self._module.get_unique_name("step")
+        code = Code(self._module, name, operands, self._scratch)
         try:
-            write(code)
+            operators.write(code, step, self.is_exact)
         except Unsupported:
             del self._module.globals[name]
             return None
         code.build.ret(WHOLE(1))
-        map_leaves(Tensor, self._hold, uses)
+        self._kept_alive += code.fixed
         return name
 
-    def _hold(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self._storages[id(storage)] = storage
-
-    def _joined(self, pieces: list[Piece]) -> Calls:
-        """One call for each run of compiled pieces, and torch's calls between them."""
+    def _joined(self, parts: list[_Part]) -> Calls:
+        """One call for each run of compiled parts, and torch's calls between them."""
         calls: Calls = []
-        for is_torch_s, group in groupby(pieces, lambda piece: piece[0] is None):
-            names, plain = zip(*group, strict=True)
-            calls += chain(*plain) if is_torch_s else [self._caller(names, plain)]
+        for is_compiled, neighbours in groupby(parts, lambda part: part.function is not None):
+            group = list(neighbours)
+            calls += [self._caller(group)] if is_compiled else _by_torch(group)
         return calls
 
-    def _caller(self, names: Sequence[str], plain: Sequence[Calls]) -> Callable[[], None]:
-        table = (ctypes.c_void_p * len(names))(*map(self._engine.get_function_address, names))
-        function = partial(self._run, table, len(names))
+    def _caller(self, parts: list[_Part]) -> Callable[[], None]:
+        records = [self._record(part) for part in parts]
+        table = _pointers(list(map(ctypes.addressof, records)))
+        function = partial(self._run, table, len(parts))
+        self._kept_alive.append(records)
 
         def call() -> None:
-            if left := function():  # torch does the rest, or raises its own error
-                run(list(chain(*plain[-left:])))
+            if left := function():  # a check has failed: torch does the rest, or raises its error
+                run(_by_torch(parts[-left:]))
 
         return call
 
+    def _record(self, part: _Part) -> "ctypes.Array[ctypes.c_void_p]":
+        function = self._engine.get_function_address(part.function)
+        return _pointers([function, *map(UntypedStorage.data_ptr, part.operands)])
 
-def _cpu_features() -> str:
-    """Such as wider vectors. On some systems LLVM cannot tell."""
+
+def _pointers(addresses: list[int]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+def _by_torch(parts: list[_Part]) -> Calls:
+    return [call for part in parts for call in part.by_torch]
+
+
+def _new_engine() -> binding.ExecutionEngine:
+    binding.check_jit_execution()  # or a system that forbids it would end the process
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     try:
-        return binding.get_host_cpu_features().flatten()
-    except RuntimeError:
-        return ""
-
-
-def _is_small(x: Tensor) -> bool:
-    return (
-        x.dtype in (torch.float32, torch.float64) and x.ndim > 0 and 0 < x.numel() <= operators.MOST
-    )
-
-
-def _exact_parts(step: Bound) -> list[Bound]:
-    """The steps into which torch takes this one apart, if that is known."""
-    if step.op is aten.logsumexp.default and _is_small(step.args[0]):
-        return _log_sum_exp(cast(Tensor, step.results[0]), *step.args)
-    return []
-
-
-def _log_sum_exp(out: Tensor, x: Tensor, dim: list[int], keepdim: bool = False) -> list[Bound]:
-    """Torch's own steps for it, most of which have exact formulas."""
-    largest, size, top = (x.amax(dim, True) for _ in range(3))
-    infinite, shifted, out = size.bool(), x - top, out.view(top.shape)
-    steps: list[tuple[Operator, list[object], Tensor | None]] = [
-        (aten.amax.default, [x, dim, True], largest),
-        (aten.abs.default, [largest], size),
-        (aten.eq.Scalar, [size, torch.inf], infinite),
-        (aten.masked_fill.Scalar, [largest, infinite, 0], top),
-        (aten.sub.Tensor, [x, top], shifted),
-        (aten.exp_.default, [shifted], None),
-        (aten.sum.dim_IntList, [shifted, dim, True], size),
-        (aten.log_.default, [size], None),
-        (aten.add.Tensor, [size, top], out),
-    ]
-    return [Bound(op, args, {}, [result]) for op, args, result in steps]
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # on some systems LLVM cannot tell, and then uses no wide vectors
+        features = ""
+    target = binding.Target.from_default_triple()
+    machine = target.create_target_machine(features=features, opt=1, jit=True)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
