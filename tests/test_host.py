@@ -58,7 +58,6 @@ from torchrl_ext.host.modules import (
 )
 from torchrl_ext.host.operators import (
     CONVERT,
-    NORMS,
     READ_SCALAR,
     READ_VERSION,
     AdamTensors,
@@ -289,10 +288,13 @@ def test_the_default_device_follows_both_ways_to_set_it(request):
     assert default_device().type == "meta"
 
 
-def test_a_gradient_s_norm_is_taken_by_foreach_norm():
+def test_a_foreach_operator_on_the_cpu_is_recorded_as_its_loop():
+    tensors = [torch.ones(4), torch.ones(2)]
     with Recorder() as recorder:
-        torch.nn.utils.get_total_norm([torch.ones(4)])
-    assert NORMS in [step.op.overloadpacket for step in recorder.steps]
+        torch.nn.utils.get_total_norm(tensors, foreach=True)
+    assert [step.op for step in recorder.steps[:2]] == [
+        torch.ops.aten.linalg_vector_norm.default
+    ] * 2
 
 
 def test_next_seed_is_the_stock_collector_s():

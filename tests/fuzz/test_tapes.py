@@ -13,7 +13,7 @@ from hypothesis import given
 
 from tests.fuzz import programs as generate
 from tests.fuzz.programs import Program, assert_same_bits, programs, seeded
-from torchrl_ext.trace.native import operators
+from torchrl_ext.trace.native.program import Program as Machine
 from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
 from torchrl_ext.trace.tape import Tape
 
@@ -24,14 +24,14 @@ SHARES_OF_ODD_VALUES = 0, 0.2, 0.6, 1, 1
 @pytest.fixture
 def counts(monkeypatch):
     """How many replays were compared, and how many steps were offered to LLVM and compiled."""
-    counts, write = Counter(), operators.write
+    counts, compile_step = Counter(), Machine._compiled  # noqa: SLF001
 
-    def counting(code, step, exact):
-        counts["offered"] += 1
-        write(code, step, exact)
-        counts["compiled"] += 1
+    def counting(*args):
+        part = compile_step(*args)
+        counts.update(offered=1, compiled=part.function is not None)
+        return part
 
-    monkeypatch.setattr(operators, "write", counting)
+    monkeypatch.setattr(Machine, "_compiled", counting)
     return counts
 
 
