@@ -173,7 +173,7 @@ class Tape:
                     held.copy_(inputs[index])  # type: ignore[arg-type]
             calls, program = self._calls, self._program
             if program is not None and (program.is_exact or not exact) and program.is_valid():
-                calls = program.calls or [partial(self._try_machine_code, program)]
+                calls = program.calls if program.is_tried else [self._try_machine_code]
             if self.path:
                 self._at_risk.renew()
             try:
@@ -200,9 +200,10 @@ class Tape:
     def _input_arrays(self) -> list[tuple[int, np.ndarray]]:
         return [(index, held.numpy()) for index, held in self._inputs]
 
-    def _try_machine_code(self, program: "Program") -> None:
+    def _try_machine_code(self) -> None:
         """Make one replay with torch, and take up the machine code if it does the same."""
-        self._keep_machine_code_unless(program.compare_with_torch())
+        assert self._program is not None
+        self._keep_machine_code_unless(self._program.compare_with_torch())
 
     def _keep_machine_code_unless(self, fault: str | None) -> None:
         if fault:

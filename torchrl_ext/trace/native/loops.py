@@ -102,9 +102,13 @@ class Value:
         numbers = [self, *others]
         kinds = [number.kind for number in numbers if isinstance(number, Value)]
         real = FLOAT if FLOAT in kinds else DOUBLE
-        values = [self.code.constant(number, self.width, real) for number in numbers]
-        widest = max((value.kind for value in values), key=_BY_WIDTH.index)
-        return [value.to(widest).held for value in values]
+        kinds += [
+            {bool: FLAG, int: WHOLE, float: real}.get(type(number), FLAG) for number in others
+        ]
+        widest = max(kinds, key=_BY_WIDTH.index)
+        return [
+            self.code.constant(number, self.width, widest).to(widest).held for number in numbers
+        ]
 
     def _arithmetic(self, on_floats: str, on_wholes: str, swap: bool, other: Number) -> Value:
         operands = self.promoted_with(other)
@@ -179,11 +183,12 @@ class Code:
             for slot, storage in enumerate(operands, 1)
         }
 
-    def constant(self, number: Number, width: int = 1, real: ir.Type = DOUBLE) -> Value:
-        """A Python number as a value of ``width`` elements. A value is returned as it is."""
+    def constant(self, number: Number, width: int = 1, kind: ir.Type | None = None) -> Value:
+        """A Python number as ``width`` elements of type ``kind``. A value is returned as it is."""
         if isinstance(number, Value):
             return number
-        kind = {bool: FLAG, int: WHOLE, float: real}[type(number)]
+        kind = kind or {bool: FLAG, int: WHOLE, float: DOUBLE}[type(number)]
+        number = int(number) if kind in (FLAG, WHOLE) else float(number)
         return Value(self, _vector(kind, width)([number] * width if width > 1 else number))
 
     def require(self, flag: Value) -> None:

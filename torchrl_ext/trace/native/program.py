@@ -62,14 +62,16 @@ class Program:
         private: The memory that no other code can reach, and so none can move.
 
     Attributes:
-        calls: What does the work. It is None until ``compare_with_torch`` has run.
+        is_tried: Whether ``compare_with_torch`` has run.
+        calls: What does the work from then on.
     """
 
     def __init__(
         self, steps: Sequence[tuple[Bound, Calls]], exact: bool, private: Iterable[UntypedStorage]
     ) -> None:
         self.is_exact = exact
-        self.calls: Calls | None = None
+        self.is_tried = False
+        self.calls: Calls = []
         self._engine = _new_engine()
         self._module = ir.Module()
         self._scratch = empty(products.SCRATCH_SIZE, dtype=float32, device="cpu")
@@ -103,7 +105,7 @@ class Program:
             # Such a step alone stays with torch.
             if fault and not (draws(step.op) or operators.is_product(step)):
                 faults.append(f"for {step.op}, {fault}")
-        self.calls = self._joined(trusted)
+        self.calls, self.is_tried = self._joined(trusted), True
         return next(iter(faults), None)
 
     def _fault_of(self, step: Bound, calls: Calls, parts: list[_Part]) -> str | None:
