@@ -80,7 +80,9 @@ class Program:
         self._operands: dict[int, UntypedStorage] = {}
         self._kept_alive: list[object] = []
         self._steps = [(step, calls, list(self._parts(step, calls))) for step, calls in steps]
-        self._engine.add_module(binding.parse_assembly(str(self._module) + _RUN))
+        # LLVM would make relu in place a masked store, which is several times slower on AMD's CPUs.
+        text = str(self._module).replace("  store ", "  store volatile ")
+        self._engine.add_module(binding.parse_assembly(text + _RUN))
         self._engine.finalize_object()
         del self._module, self._functions
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
