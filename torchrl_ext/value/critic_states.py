@@ -5,6 +5,7 @@ stores the actor's, so a critic with an RNN of its own would start each slice fr
 loss would fit other values than those that the advantages came from.
 """
 
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -17,45 +18,48 @@ from torchrl_ext.loop.edits import Add, Edit
 from torchrl_ext.loop.estimators import EstimatorSource
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.value.critic import check_marks_starts
-from torchrl_ext.value.signals import find_time_dim, fit, read_ends
+from torchrl_ext.value.signals import expand_like, read_ends
 
 
-def critic_states(facts: Facts, sources: list[EstimatorSource]) -> list[Edit]:
+def critic_state_edits(facts: Facts, sources: list[EstimatorSource]) -> list[Edit]:
     """Return an op for each critic whose states the collector's policy does not write."""
-    acting = facts.policy or getattr(facts.loss, "actor_network", None)
-    collected = state_keys(acting)
+    collected = state_keys(facts.policy or getattr(facts.loss, "actor_network", None))
     edits: list[Edit] = []
     for source in sources:
-        own = {key: new for key, new in state_keys(source.critic).items() if key not in collected}
-        if own:
-            edits.append(Add("batch_process", partial(with_states, source, own)))
+        states = state_keys(source.critic)
+        missing = {key: states[key] for key in states if key not in collected}
+        if missing:
+            edits.append(Add("batch_process", partial(_with_states, source, missing)))
     return edits
 
 
 @torch.no_grad()
-def with_states(
+def _with_states(
     source: EstimatorSource, keys: dict[NestedKey, NestedKey], rollout: TensorDictBase
 ) -> TensorDictBase:
-    """Step the critic through ``rollout``, and store with each step the state before it.
+    """Step the critic through ``rollout``, and return a copy with the state before each step.
 
-    ``keys`` maps each state to the key of the next one. A trajectory starts from zeros.
+    ``keys`` maps each state to the key of the next one. A trajectory starts from zeros, and so
+    does the rollout.
     """
-    critic, time_dim = source.critic, find_time_dim(rollout, source.time_dim)
+    critic = source.critic
     assert critic is not None
     check_marks_starts(rollout)
-    done = read_ends(rollout, source.keys, time_dim).done
-    ends = done.reshape(*rollout.batch_size, -1).all(-1).unbind(time_dim)
-    steps = rollout.select(*critic.in_keys, strict=False).exclude(*keys).unbind(time_dim)
-    following: dict[NestedKey, list[Tensor]] = {key: [] for key in keys}
+    done, _, time_dim = read_ends(rollout, source.keys, source.time_dim)
+    ended = done.reshape(*rollout.batch_size, -1).all(-1)
+    inputs = rollout.select(*critic.in_keys, strict=False).exclude(*keys)
+
     states: dict[NestedKey, Tensor] = {}
+    next_states: dict[NestedKey, list[Tensor]] = defaultdict(list)
     with evaluating(critic), set_recurrent_mode(False):
-        for step, ended in zip(steps, ends, strict=True):
+        for step, has_ended in zip(inputs.unbind(time_dim), ended.unbind(time_dim), strict=True):
             step = critic(step.clone().update(states))
             for key, next_key in keys.items():
                 state = step.get(next_key)
-                states[key] = state.masked_fill(fit(ended, state, next_key), 0)
-                following[key].append(states[key])
+                states[key] = state.masked_fill(expand_like(has_ended, state, next_key), 0)
+                next_states[key].append(states[key])
+
     rollout = rollout.copy()
-    for key, later in following.items():
-        rollout.set(key, torch.stack([torch.zeros_like(later[0]), *later[:-1]], time_dim))
+    for key, sequence in next_states.items():
+        rollout.set(key, torch.stack([torch.zeros_like(sequence[0]), *sequence[:-1]], time_dim))
     return rollout

@@ -1,4 +1,7 @@
-"""A drop-in for TorchRL's ``GAE``: one pass of the critic and a parallel scan."""
+"""A drop-in for TorchRL's ``GAE``: one pass of the critic, and a parallel scan.
+
+Pickles hold this module's path, so ``FastGAE`` cannot move.
+"""
 
 from typing import Any
 
@@ -14,7 +17,7 @@ from torchrl_ext.loop.estimators import SafeEstimator
 from torchrl_ext.value.normalize import standardize
 from torchrl_ext.value.scan import gae_scan
 from torchrl_ext.value.settings import estimator_values, group_ids
-from torchrl_ext.value.signals import find_time_dim, fit, read_ends, read_signals
+from torchrl_ext.value.signals import expand_like, read_ends, read_signals
 
 GAE_EPS = 1e-4  # the floor that TorchRL's GAE puts under the standard deviation
 
@@ -22,10 +25,40 @@ GAE_EPS = 1e-4  # the floor that TorchRL's GAE puts under the standard deviation
 class FastGAE(GAE, SafeEstimator):
     """Generalized advantage estimation, with the arguments, keys and outputs of TorchRL's ``GAE``.
 
-    The critic runs once, in evaluation mode: V(obs[t + 1]) serves as the next value wherever the
-    next observation equals obs[t + 1], and only the other next observations are evaluated. The
-    recursion stops at done flags, at a change of ``("collector", "traj_ids")``, before ``is_init``
-    and before padding, and bootstraps there unless the step is terminated.
+    With V as the critic (Schulman et al. 2015, arXiv:1506.02438)::
+
+        delta[t] = reward[t] + (0 if terminated[t] else gamma * V(next obs[t])) - V(obs[t])
+        advantage[t] = delta[t] + (0 if a trajectory ends at t else gamma * lmbda * advantage[t+1])
+        value_target[t] = advantage[t] + V(obs[t])
+
+    **Ends.** A trajectory ends at a done flag, at the end of the rollout, where
+    ``("collector", "traj_ids")`` changes, before ``is_init`` and before padding. Its last step
+    bootstraps unless it is terminated. Ids that show shuffled or interleaved rows are an error.
+
+    **Padding** is what is false in ``("collector", "mask")``, or in the tensor that
+    ``set_keys(valid=...)`` names. It may hold anything, gets an advantage of 0, and does not count
+    in ``average_gae``.
+
+    **Shapes.** Time is ``time_dim``, or else the batch dimension named ``"time"``, or else the
+    last. Values have the batch dimensions and then ``[1]``, or ``[n_agents, 1]``. Rewards and flags
+    that agents share are repeated to that shape. A reward is repeated only over agents that the
+    rollout shows, or over values that each have their own ``gamma``, so a critic with too many
+    outputs is an error. An agent with its own reward ends at its own flag, and at its team's.
+
+    **The critic** runs in evaluation mode, on about 4,096 rows at a time on a CPU and 65,536
+    elsewhere, unless ``value_chunk_size`` or ``num_chunks`` is set.
+
+    - A feed-forward one gets every observation, and only those next observations that differ from
+      the following step's observation. It must treat each row independently.
+    - One that reads ``is_init``, as ``LSTMModule`` and ``GRUModule`` do, runs over each trajectory
+      from its stored first state, with the last next observation appended.
+    - One with a bare ``nn.LSTM`` or ``nn.GRU`` runs twice, on the rollout in its own shape.
+    - A bidirectional recurrent one is refused, and so is a BatchNorm without running statistics.
+
+    **Unlike** ``GAE``, it does not replace a next observation that is NaN or missing. A missing one
+    is an error. A NaN is ignored after a termination, and otherwise spreads to the advantages.
+    ``average_gae`` leaves a single row as it is. As in ``GAE``, ``differentiable=True`` lets
+    gradients reach rewards, observations and stored values, but not the critic's weights.
 
     Args:
         gamma: The discount, from 0 to 1.
@@ -56,12 +89,13 @@ class FastGAE(GAE, SafeEstimator):
     ) -> None:
         check_rate("gamma", gamma)
         check_rate("lmbda", lmbda)
-        rates = [rate if isinstance(rate, Tensor) else float(rate) for rate in (gamma, lmbda)]
-        super().__init__(gamma=rates[0], lmbda=rates[1], value_network=value_network, **kwargs)
+        gamma = gamma if isinstance(gamma, Tensor) else float(gamma)
+        lmbda = lmbda if isinstance(lmbda, Tensor) else float(lmbda)
+        super().__init__(gamma=gamma, lmbda=lmbda, value_network=value_network, **kwargs)
         # GAE keeps its rates in float32, which would cap the accuracy of float64 data.
         self._unrounded = {
             float(kept): given
-            for kept, given in zip((self.gamma, self.lmbda), rates, strict=True)
+            for kept, given in ((self.gamma, gamma), (self.lmbda, lmbda))
             if isinstance(given, float)
         }
 
@@ -81,30 +115,31 @@ class FastGAE(GAE, SafeEstimator):
             params: Weights for the critic, in place of its own.
             target_params: Weights for the next values. If they differ, the critic runs twice.
             time_dim: Overrides the constructor's ``time_dim``.
+
+        Returns:
+            ``tensordict`` itself.
         """
         data, keys = tensordict, self.tensor_keys
-        time_dim = find_time_dim(data, self.time_dim if time_dim is None else time_dim)
         with torch.set_grad_enabled(self.differentiable):
-            ends = read_ends(data, keys, time_dim)
-            stored = estimator_values(self, data, ends, params, target_params)
-            reward, value, next_value, done, terminated, valid = read_signals(
-                data, keys, ends, *stored, shared=self._means_several(stored[0])
-            )
-            gamma, lmbda = self._rate(self.gamma, value), self._rate(self.lmbda, value)
-            steps = data.get(keys.steps_to_next_obs, None)
-            if steps is not None:
-                wide = torch.promote_types(value.dtype, torch.float32)
-                gamma = gamma ** fit(steps, value, keys.steps_to_next_obs).to(wide)
+            ends = read_ends(data, keys, self.time_dim if time_dim is None else time_dim)
+            values = estimator_values(self, data, ends, params, target_params)
+            signals = read_signals(data, keys, ends, values, self._shares_rewards(values[0]))
             advantage, target = gae_scan(
-                reward, value, next_value, done, terminated,
-                gamma=gamma, lmbda=lmbda, time_dim=time_dim,
-            )  # fmt: skip
+                signals.reward,
+                signals.value,
+                signals.next_value,
+                signals.done,
+                signals.terminated,
+                gamma=self._discount(data, signals.value),
+                lmbda=self._rate(self.lmbda, signals.value),
+                time_dim=ends.time_dim,
+            )
             if self.average_gae:
                 groups = group_ids(self, data, advantage)
-                advantage = standardize(advantage, eps=GAE_EPS, valid=valid, groups=groups)
+                advantage = standardize(advantage, eps=GAE_EPS, valid=signals.valid, groups=groups)
         if self.value_network is not None:
-            data.set(keys.value, stored[0])
-            data.set(next_key(keys.value), stored[1])
+            data.set(keys.value, values[0])
+            data.set(next_key(keys.value), values[1])
         data.set(keys.advantage, advantage)
         data.set(keys.value_target, target)
         return data
@@ -124,19 +159,33 @@ class FastGAE(GAE, SafeEstimator):
         )
         return data.get(self.tensor_keys.value_target)
 
-    def _means_several(self, value: Tensor) -> bool:
+    def _shares_rewards(self, value: Tensor) -> bool:
         """Whether values were handed in for each agent, or each has a discount of its own."""
         width = value.shape[-1]
         return self.value_network is None if width == 1 else self.gamma.shape[-1:] == (width,)
 
+    def _discount(self, data: TensorDictBase, value: Tensor) -> float | Tensor:
+        """Return gamma, to the power of n for the rows of n-step returns."""
+        gamma, key = self._rate(self.gamma, value), self.tensor_keys.steps_to_next_obs
+        steps = data.get(key, None)
+        if steps is None:
+            return gamma
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        return gamma ** expand_like(steps, value, key).to(dtype)
+
     def _rate(self, rate: Tensor, value: Tensor) -> float | Tensor:
-        if rate.numel() > 1 or self.differentiable or not rate.is_cpu:
-            return rate if rate.is_cpu and not rate.ndim else rate.to(value.device)
+        """Return gamma or lambda as a number where that will do, since that scan is quicker."""
+        if not rate.is_cpu or rate.numel() > 1:
+            return rate.to(value.device)
+        if self.differentiable:
+            return rate.reshape(())  # a scalar on the CPU goes with any device
         number = rate.item()
+        # A GAE that a hook runs as a FastGAE was never given the attribute.
         return self.__dict__.get("_unrounded", {}).get(number, number)
 
 
 def check_rate(name: str, rate: float | Tensor) -> None:
+    """Raise unless ``rate``, the setting called ``name``, holds only numbers from 0 to 1."""
     try:
         numbers = torch.as_tensor(rate)
     except (TypeError, RuntimeError, ValueError):

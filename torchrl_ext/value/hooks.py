@@ -1,4 +1,8 @@
-"""The hooks that say when a trainer computes its advantages."""
+"""The hooks that say when a trainer computes its advantages.
+
+Each one only holds its arguments, as a ``Timing``. All those of a trainer are planned together, in
+``plan``.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -22,7 +26,7 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 
 
 class ValueHook(RuleHook, EstimatingHook):
-    """What the value hooks share."""
+    """What the value hooks share: their name in checkpoints, and the state of a given estimator."""
 
     _priority = Priority.VALUE
     _may_join_late = False
@@ -44,9 +48,8 @@ class ValueHook(RuleHook, EstimatingHook):
                 "advantage key. Remove one, or give the second an estimator with keys of its "
                 "own: set_keys(advantage=..., value_target=..., value=...)."
             )
-        return (
-            "value_hook" if self._estimator is None or key == "advantage" else f"value_hook_{key}"
-        )
+        has_usual_name = self._estimator is None or key == "advantage"
+        return "value_hook" if has_usual_name else f"value_hook_{key}"
 
     def _plan(self, family: Sequence["ValueHook"], facts: Facts) -> Plan:
         return plan_values(facts, [hook._timing for hook in family])  # noqa: SLF001
@@ -66,13 +69,16 @@ class ValueHook(RuleHook, EstimatingHook):
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         super()._check_state(state_dict)
-        states = [state.get("estimator", {}) for state in (state_dict, self.state_dict())]
-        saved, own = ({key: getattr(x, "shape", None) for key, x in s.items()} for s in states)
+        saved, own = _estimator_shapes(state_dict), _estimator_shapes(self.state_dict())
         if saved != own:
             raise ValueError(
                 f"the saved value hook's estimator has the state {list(saved)}, and this one's has "
                 f"{list(own)}, or other shapes. Build the hook as it was when saved."
             )
+
+
+def _estimator_shapes(state: Mapping[str, Any]) -> dict[str, object]:
+    return {key: getattr(value, "shape", None) for key, value in state.get("estimator", {}).items()}
 
 
 def _advantage_key(hook: ValueHook, facts: Facts) -> str:
@@ -81,6 +87,9 @@ def _advantage_key(hook: ValueHook, facts: Facts) -> str:
 
 class RolloutValueHook(ValueHook):
     """Compute advantages and value targets once per rollout, and keep them for all its epochs.
+
+    This is the timing of the PPO paper (Schulman et al. 2017, arXiv:1707.06347).
+    :class:`EpochValueHook` says which estimator runs, and what a value hook needs of a trainer.
 
     Args:
         estimator: A TorchRL value estimator, or a function that writes the advantage to a rollout.
@@ -110,8 +119,39 @@ class RolloutValueHook(ValueHook):
 class EpochValueHook(ValueHook):
     """Compute advantages and value targets before every epoch, with the current critic.
 
-    Normalisation stays where it was. The stored values stay those of the rollout's first epoch,
-    so that value clipping keeps its anchor.
+    Normalisation stays where it was. What follows holds for all three value hooks.
+
+    **Which estimator runs.** A given one replaces the trainer's, settings and all.
+
+    - ``GAE`` and ``FastGAE`` run as :class:`FastGAE`.
+    - ``MultiAgentGAE``, ``TD0Estimator``, ``TD1Estimator``, ``TDLambdaEstimator`` and ``VTrace``
+      keep their formulas, and get the values and trajectory ends that ``FastGAE`` would use.
+    - A subclass or a function is called as it is, in recurrent mode, on a copy of the rollout whose
+      done flags mark every trajectory's end. Running the critic and normalising are up to it.
+
+    The hook follows a new ``gamma``, a call of ``loss.make_value_estimator``, and a new estimator
+    in the trainer's ``ValueEstimatorHook``. If you gave it an estimator, change that one: a new one
+    in the loss is then an error. With the loss's estimator, it bootstraps from the target critic of
+    ``ReinforceLoss(delay_value=True)``, and updates an ``advantage_norm`` once per rollout. A
+    trainer takes one hook for each advantage key.
+
+    **What an epoch writes.** The estimator runs without gradients, after your ``batch_process`` ops
+    and before the rollout is flattened: where the trainer's own stood, or else first at
+    ``pre_epoch``. The rollout gains the advantage, the value target, the value and the next value.
+    The last two stay those of the first epoch, since value clipping measures from them. The rollout
+    then replaces the contents of any replay buffer, without its padding if it is flattened.
+
+    **What it needs,** so that each epoch trains on every row once, with the right advantage:
+
+    - A replay buffer holds a whole rollout, keeps every row, and has a sampler that neither repeats
+      nor drops any. There is one ``ReplayBufferTrainer``, with TorchRL's own ``extend`` and
+      ``sample``, and no estimator among the buffer's transforms.
+    - ``optim_steps_per_batch`` is None, or exactly one pass.
+    - Nothing normalises over padding. With several agents, a loss that normalises needs at least
+      two time steps in a minibatch. ``RolloutValueHook`` avoids both problems of the loss.
+    - If the hook reshapes minibatches, ``normalize_advantage_exclude_dims`` counts from the end.
+    - An estimator subclass with a recurrent or BatchNorm critic derives from ``FastGAE``.
+    - The rollout has its next observations, so the collector does not use ``compact_obs=True``.
 
     Args:
         estimator: A TorchRL value estimator, or a function that writes the advantage to a rollout.
@@ -135,11 +175,28 @@ class InLossValueHook(ValueHook):
     Minibatches are drawn by a :class:`TrajectorySampler`, so that they keep their trajectories.
     Any normalisation is over the minibatch, and value clipping measures from the rollout's first
     values. This is the last resort: :class:`EpochValueHook` is cheaper, and mixes rows better.
+    Its docstring says which estimator runs, and what a value hook needs of a trainer.
+
+    How minibatches are kept in time order depends on the trainer:
+
+    - A replay buffer of single steps gets a ``TrajectorySampler``, unless it has one, whose
+      ``slice_len`` must then agree. It keeps that sampler after training.
+    - A ``BatchSubSampler``'s windows give way to slices of ``slice_len``, or else ``sub_traj_len``.
+    - Other minibatches stay as they are, or are cut at ``slice_len``. Shuffled rows are an error.
+
+    The number of minibatches in a pass is not fixed, so ``optim_steps_per_batch`` is None while
+    training runs. Metrics with a number for each row are reduced to their means. Environments that
+    share trajectory ids, or have none, are given their own. Advantages that are already in a
+    minibatch are dropped. Prioritized buffers and ``auto_reset_env=True`` are refused.
+
+    TorchRL's losses call the estimator themselves, and keep it after training. A saved or copied
+    loss has the plain estimator, or its default one if you gave a function. For a loss of your own,
+    the hook runs the estimator after your ``process_optim_batch`` ops.
 
     Args:
         estimator: A TorchRL value estimator, or a function that writes the advantage to a batch.
             By default the trainer's, or else the loss's.
-        slice_len: The most steps in a piece, and so the estimator's longest horizon. By default
+        slice_len: The most steps in a segment, and so the estimator's longest horizon. By default
             that of the trainer's ``TrajectorySampler`` or ``sub_traj_len``, or else no limit.
         ignore: The name of a finding that you mean, or several. It is then no error or warning.
 

@@ -9,40 +9,53 @@ from torchrl_ext.common.devices import sum_type
 
 
 def standardize(
-    x: Tensor,
+    advantage: Tensor,
     *,
     eps: float,
     valid: Tensor | None = None,
     keep_dims: Sequence[int] = (),
     groups: Tensor | None = None,
 ) -> Tensor:
-    """Return ``(x - mean) / max(std, eps)``, with the unbiased standard deviation.
+    """Return ``(advantage - mean) / max(std, eps)``, with the unbiased standard deviation.
 
-    Each index of ``keep_dims`` and each id in ``groups`` has statistics of its own. Entries outside
-    ``valid`` count for nothing and come out as 0. ``valid`` and ``groups`` have the shape of ``x``.
-    An entry that is alone has no spread, and stays as it is, as in TorchRL's PPO losses.
+    A number that is alone in its group has no spread, and stays as it is, as in TorchRL's PPO
+    losses.
+
+    Args:
+        advantage: Of any shape. The result has its shape and dtype.
+        eps: The floor under the standard deviation.
+        valid: A mask of that shape. What it leaves out counts for nothing, and comes out as 0.
+        keep_dims: Dimensions along which each index has statistics of its own, such as the agents'.
+        groups: Ids of that shape. Each id has statistics of its own.
     """
-    work = x.to(torch.promote_types(x.dtype, torch.float32))
-    if valid is None and groups is None and not keep_dims and x.numel() > 1:
-        return ((work - work.mean()) / work.std().clamp_min(eps)).to(x.dtype)
+    numbers = advantage.to(torch.promote_types(advantage.dtype, torch.float32))
+    if valid is None and groups is None and not keep_dims and numbers.numel() > 1:
+        return ((numbers - numbers.mean()) / numbers.std().clamp_min(eps)).to(advantage.dtype)
 
-    cell = torch.zeros_like(x, dtype=torch.long)
-    if groups is not None:
-        cell = groups.unique(return_inverse=True)[1]
+    group = _group_numbers(advantage, keep_dims, groups)
+    padding = torch.zeros_like(advantage, dtype=torch.bool) if valid is None else ~valid
+
+    def group_sum(terms: Tensor) -> Tensor:
+        """Give each place the sum over its group."""
+        # Sums by index are sequential, so float32 would drift on large rollouts.
+        terms = terms.masked_fill(padding, 0).flatten().to(sum_type(advantage.device))
+        sums = terms.new_zeros(int(group.max()) + 1).index_add(0, group.flatten(), terms)
+        return sums.to(numbers.dtype)[group]
+
+    count = group_sum(torch.ones_like(numbers))
+    centred = numbers - group_sum(numbers) / count.clamp_min(1)
+    variance = group_sum(centred.square()) / (count - 1).clamp_min(1)
+    standardized = torch.where(count > 1, centred / variance.clamp_min(eps**2).sqrt(), numbers)
+    return standardized.masked_fill(padding, 0).to(advantage.dtype)
+
+
+def _group_numbers(like: Tensor, keep_dims: Sequence[int], ids: Tensor | None) -> Tensor:
+    """Number from 0 each combination of an id and of positions along ``keep_dims``."""
+    if ids is None:
+        group = torch.zeros_like(like, dtype=torch.long)
+    else:
+        group = ids.unique(return_inverse=True)[1]
     for dim in keep_dims:
-        position = torch.arange(x.shape[dim], device=x.device)
-        cell = (cell.movedim(dim, -1) * x.shape[dim] + position).movedim(-1, dim)
-    if valid is None:
-        valid = torch.ones_like(x, dtype=torch.bool)
-    # Sums by index are sequential, so float32 would drift on large rollouts.
-    wide = sum_type(x.device)
-
-    def total(terms: Tensor) -> Tensor:
-        terms = terms.masked_fill(~valid, 0).flatten().to(wide)
-        sums = terms.new_zeros(int(cell.max()) + 1).index_add(0, cell.flatten(), terms)
-        return sums.to(work.dtype)[cell]
-
-    count = total(torch.ones_like(work))
-    centred = work - total(work) / count.clamp_min(1)
-    std = (total(centred.square()) / (count - 1).clamp_min(1)).clamp_min(eps**2).sqrt()
-    return torch.where(count > 1, centred / std, work).masked_fill(~valid, 0).to(x.dtype)
+        position = torch.arange(like.shape[dim], device=like.device)
+        group = (group.movedim(dim, -1) * like.shape[dim] + position).movedim(-1, dim)
+    return group
