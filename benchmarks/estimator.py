@@ -1,7 +1,8 @@
 """A value hook's estimate, against TorchRL's GAE and against one bare pass of a 64x64 critic.
 
-A hook runs FastGAE on a copy of the rollout, and checks the results. Each rival is the faster of
-its variants: GAE with the loop or the vectorised recursion, and the bare network in one call or in
+The hook's figure is for the whole op that a trainer calls on a new rollout: it runs FastGAE on a
+copy, checks the results, works out their logs and writes them back. Each rival is the faster of its
+variants: GAE with the loop or the vectorised recursion, and the bare network in one call or in
 chunks.
 """
 
@@ -22,12 +23,14 @@ from harness import (
     print_row,
     start,
 )
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.objectives.value import GAE
 
 from torchrl_ext import FastGAE
-from torchrl_ext.value.estimate import estimate
+from torchrl_ext.loop.estimators import EstimatorSource
+from torchrl_ext.value.rollout_advantages import RolloutAdvantages
 
 
 def peak_bytes(run: Callable[[], object]) -> int:
@@ -43,6 +46,18 @@ def peak_bytes(run: Callable[[], object]) -> int:
     return max(accumulate(event.nbytes() for event in events)) + outside_torch
 
 
+def in_a_hook(gae: GAE) -> Callable[[TensorDictBase], TensorDictBase]:
+    """Return what a ``RolloutValueHook`` that has adopted ``gae`` does with each rollout."""
+    source = EstimatorSource(gae, gae.tensor_keys)
+    op = RolloutAdvantages(source, nn.Module(), "rollout", normalize_once=False, is_flat=True)
+
+    def run(rollout: TensorDictBase) -> TensorDictBase:
+        op.new_rollout()
+        return op(rollout)
+
+    return run
+
+
 def compare(shape: tuple[int, int], rounds: int) -> None:
     network = nn.Sequential(
         nn.Linear(OBSERVATION_SIZE, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
@@ -52,13 +67,11 @@ def compare(shape: tuple[int, int], rounds: int) -> None:
     rollout = make_rollout(*shape, truncations=True)
     rows = rollout["observation"].flatten(0, 1)
 
-    estimators = {"alone": FastGAE(**settings)}
+    estimators = {"ours": in_a_hook(GAE(**settings)), "alone": FastGAE(**settings)}
     for shifted, vectorized in product((False, True), repeat=2):
         name = f"{'shifted' if shifted else 'stock'} {'vectorised' if vectorized else 'loop'}"
         estimators[name] = GAE(**settings, shifted=shifted, vectorized=vectorized)
     runs = {name: lambda gae=gae: gae(rollout.copy()) for name, gae in estimators.items()}
-    given = estimators["stock vectorised"]
-    runs["ours"] = lambda: estimate(given, given.tensor_keys, rollout).outputs
     ours, stock = (runs[name]()["advantage"] for name in ("ours", "stock loop"))
     torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
     memory = {name: peak_bytes(run) for name, run in runs.items()}
@@ -82,7 +95,7 @@ def compare(shape: tuple[int, int], rounds: int) -> None:
 
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start
-    rounds = start(__doc__, ["torch", "torchrl"])
+    rounds = start(__doc__, ["torch", "torchrl"], threads=1)
     print_header(
         "envs, steps",
         "in a hook",

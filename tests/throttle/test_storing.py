@@ -30,6 +30,8 @@ from tests.oracles import close, timeline
 from torchrl_ext import TargetSyncHook as Sync
 from torchrl_ext import ThrottledOptimizerHook as Throttle
 
+pytestmark = pytest.mark.slow
+
 
 def flatten(rollout):
     return rollout.reshape(-1)

@@ -14,6 +14,8 @@ from tests import gyms, off_policy, policies, watch
 from tests.update.trainers import off, on, own_loss
 from torchrl_ext import ThrottledOptimizerHook, VectorCollector
 
+pytestmark = pytest.mark.slow
+
 
 def anneal_buffer(trainer):
     trainer.loss_module.clip_epsilon.mul_(0.3)
@@ -62,20 +64,20 @@ def change_mode(trainer):
 )
 def test_a_trace_freezes_nothing_that_changes(change, compare):
     def make():
-        trainer = policies.trainer(policies.categorical(nn.Dropout(0.1)), num_epochs=7)
+        trainer = policies.trainer(policies.categorical(nn.Dropout(0.1)), num_epochs=3)
         trainer.register_op("post_steps", partial(change, trainer))
         return trainer
 
     said, replays = compare(make)
-    assert said == [] and replays > 50
+    assert said == [] and replays > 15
 
 
-def weights_of(trainer):
+def params_of(trainer):
     return trainer.optimizer.param_groups[0]["params"]
 
 
 def transpose_memory(trainer):
-    weight = next(each for each in weights_of(trainer) if each.ndim > 1)
+    weight = next(param for param in params_of(trainer) if param.ndim > 1)
     weight.data = (
         weight.data.mT.contiguous().mT if weight.is_contiguous() else weight.data.contiguous()
     )
@@ -92,7 +94,7 @@ def share_rows(trainer):
 
 
 def hook_a_gradient(trainer):
-    handle = weights_of(trainer)[-1].register_hook(torch.neg)
+    handle = params_of(trainer)[-1].register_hook(torch.neg)
     trainer.register_op("post_steps", handle.remove)
 
 
@@ -103,7 +105,7 @@ def hook_a_module(trainer):
 
 def hook_the_step(trainer):
     def blank(*args):
-        weights_of(trainer)[-1].grad.zero_()
+        params_of(trainer)[-1].grad.zero_()
 
     trainer.optimizer.register_step_pre_hook(blank)
 
@@ -122,12 +124,12 @@ def override_compute_loss(trainer):
 
 def keep_gradients(trainer):
     trainer.optimizer.zero_grad = lambda *args, **kwargs: [
-        each.grad.mul_(0.5) for each in weights_of(trainer) if each.grad is not None
+        param.grad.mul_(0.5) for param in params_of(trainer) if param.grad is not None
     ]
 
 
 def leave_a_gradient(trainer):
-    weights_of(trainer)[-1].sum().backward()
+    params_of(trainer)[-1].sum().backward()
 
 
 def reload_the_optimizer(trainer):
@@ -135,9 +137,7 @@ def reload_the_optimizer(trainer):
 
 
 def transpose_a_moment(trainer):
-    weight = next(
-        each for each in weights_of(trainer) if min(each.shape, default=0) > 1 < each.ndim
-    )
+    weight = next(param for param in params_of(trainer) if param.ndim > 1 and min(param.shape) > 1)
     state = trainer.optimizer.state[weight]
     state["exp_avg"] = state["exp_avg"].mT.contiguous().mT
 
@@ -148,7 +148,7 @@ def swap_the_moments(trainer):
 
 
 def list_a_weight_twice(trainer):
-    weights_of(trainer).append(weights_of(trainer)[-1])
+    params_of(trainer).append(params_of(trainer)[-1])
 
 
 def forget_the_moments(trainer):

@@ -12,7 +12,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from torchrl_ext import FastUpdate
 from torchrl_ext.trace.tape import Tape
 
-OPTIMIZERS = {"Adam": torch.optim.Adam, "SGD": lambda x, lr: torch.optim.SGD(x, lr, 0.9)}
+OPTIMIZERS = {"Adam": torch.optim.Adam, "SGD": lambda params, lr: torch.optim.SGD(params, lr, 0.9)}
 
 
 def fit(fast, kind="Adam", clip_norm=0.3, whole=False, before=lambda network, batch: None):
@@ -79,7 +79,7 @@ def test_an_update_that_cannot_be_traced_is_eager_and_the_same():
     [
         ("module or a function", {"loss": None}),
         ("group_optimizers", {"optimizer": []}),
-        *[("clip_norm must", {"clip_norm": each}) for each in (0, float("nan"), "1e-1", True)],
+        *[("clip_norm must", {"clip_norm": limit}) for limit in (0, float("nan"), "1e-1", True)],
         ("must be a TensorDict", {"batch": {}}),
         (r"\['error'\].*starts with 'loss'", {"loss": lambda batch: TensorDict(error=1.0)}),
         ("returned a tuple. Return one", {"loss": lambda batch: (torch.ones(()), torch.ones(()))}),
@@ -103,14 +103,15 @@ def last_state(memory, batch):
     return memory(batch)["next", memory.in_keys[-2]].sum() / 50
 
 
-def slope(memory, batch):
+def gradient_penalty(memory, batch):
     inputs = batch["x"].clone().requires_grad_()
     outputs = memory(batch.copy().set("x", inputs))["out"].sum()
     return torch.autograd.grad(outputs, inputs, create_graph=True)[0].square().mean()
 
 
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
-@pytest.mark.parametrize("objective", [squares, last_state, slope])
+@pytest.mark.parametrize("objective", [squares, last_state, gradient_penalty])
+@pytest.mark.slow
 def test_a_recurrent_layer_s_gradients_are_torchrl_s(kind, objective):
     weights, said = [], []
     for fast in (False, True):
@@ -130,4 +131,4 @@ def test_a_recurrent_layer_s_gradients_are_torchrl_s(kind, objective):
             optimizer.zero_grad()
         weights.append(list(memory.parameters()))
     torch.testing.assert_close(*weights)
-    assert len(said) == (objective is slope)
+    assert len(said) == (objective is gradient_penalty)

@@ -71,6 +71,7 @@ TRACED = {
 
 
 @pytest.mark.parametrize("name", TRACED)
+@pytest.mark.slow
 def test_fifty_traced_updates_give_the_eager_weights(name, compare):
     said, replays = compare(TRACED[name])
     assert said == [] and replays >= 49
@@ -94,11 +95,13 @@ VARYING = {
 
 
 @pytest.mark.parametrize("name", VARYING)
+@pytest.mark.slow
 def test_recurrent_and_in_loss_minibatches_are_traced(name, compare):
     said, replays = compare(VARYING[name])
     assert said == [] and replays >= 20
 
 
+@pytest.mark.slow
 def test_masked_rows_stay_out_of_the_statistics_of_an_advantage_norm(compare):
     def mark(rollout):
         rollout["next", "reward"] += 100 * rollout["next", "done"]
@@ -115,6 +118,7 @@ def test_masked_rows_stay_out_of_the_statistics_of_an_advantage_norm(compare):
     assert compare(make)[0] == []
 
 
+@pytest.mark.slow
 def test_a_config_that_changes_is_read_anew_through_its_interpolations(compare):
     def make():
         trainer = configured("${schedule.now}")
@@ -156,11 +160,13 @@ EAGER = {
 
 
 @pytest.mark.parametrize("reason", EAGER)
+@pytest.mark.slow
 def test_what_cannot_be_traced_runs_eagerly_and_says_so_once(reason, compare):
     [said], _ = compare(EAGER[reason])
     assert reason in said
 
 
+@pytest.mark.slow
 def test_a_branch_on_the_data_is_taken_as_the_data_says(compare):
     def scale(loss, batch):
         torch.rand(1)
@@ -171,6 +177,7 @@ def test_a_branch_on_the_data_is_taken_as_the_data_says(compare):
     assert said == [] and replays > 70
 
 
+@pytest.mark.slow
 def test_the_kl_penalty_adapts_on_each_of_its_branches(compare):
     betas = []
 
@@ -187,12 +194,14 @@ def test_the_kl_penalty_adapts_on_each_of_its_branches(compare):
 
 
 @pytest.mark.parametrize("kind", ["DQN", "TD3"])
+@pytest.mark.slow
 def test_priorities_still_follow_each_update(kind, compare):
     assert compare(lambda: off(kind, buffer=off_policy.prioritized_buffer()))[0] == []
     weights = [t.buffer.sampler.state_dict()["_max_priority"][0] for t in compare.trainers]
     assert float(weights[1]) == pytest.approx(float(weights[0]), abs=1e-3) and weights[0] != 1
 
 
+@pytest.mark.slow
 def test_the_checks_a_scheduler_and_the_logs_still_work(compare):
     def make():
         trainer = on(logger=Logs(), log_interval=0)
@@ -215,6 +224,7 @@ def drop_the_entropy(trainer):
 
 
 @pytest.mark.parametrize("change", [id, leave_a_gradient, drop_the_entropy])
+@pytest.mark.slow
 def test_the_mean_metrics_are_the_trainer_s_also_after_a_change_within_an_epoch(change, compare):
     def make():
         trainer, updates = on(), itertools.count(1)
@@ -222,8 +232,9 @@ def test_the_mean_metrics_are_the_trainer_s_also_after_a_change_within_an_epoch(
         trainer.loss_module.entropy_bonus = True
         # The fifth update is in the middle of the first rollout's last epoch.
         trainer.register_op("post_optim", lambda: next(updates) == 5 and change(trainer))
-        keep = lambda steps, means: trainer.means.append(means.to_dict())  # noqa: E731
-        trainer.register_op("post_optim_complete_log", keep)
+        trainer.register_op(
+            "post_optim_complete_log", lambda steps, means: trainer.means.append(means.to_dict())
+        )
         return trainer
 
     compare(make)
@@ -247,6 +258,7 @@ def test_the_buffer_epsilon_and_the_counters_end_as_they_would(size, compare):
     assert fast.optimization_stepper is None
 
 
+@pytest.mark.slow
 def test_a_plain_buffer_s_own_code_runs_only_for_the_first_rollout():
     trainer, calls = off("DQN", FastUpdateHook()), []
 
@@ -262,12 +274,14 @@ def test_a_plain_buffer_s_own_code_runs_only_for_the_first_rollout():
     assert {call for call in calls if call[0] in ("extend", "sample")} == {("extend", 6)}
 
 
+@pytest.mark.slow
 def test_a_step_hook_of_the_optimizer_sees_every_update():
     run = off_policy.Run(off("DQN", FastUpdateHook(), TargetSyncHook(3, "updates")))
     run.check([(kind, None) for kind in (["update"] * 3 + ["sync"]) * 17])
     run.check_stored(102)
 
 
+@pytest.mark.slow
 def test_adamw_keeps_its_weight_decay(compare):
     def make():
         loss = ClipPPOLoss(tiny.make_actor(), tiny.make_critic())

@@ -20,6 +20,8 @@ from torchrl_ext import (
     TrajectorySampler,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def values_by_hand(critic, rollout):
     """Run torch's own RNN on each environment's steps, from zeros wherever an episode starts."""

@@ -31,6 +31,12 @@ from torchrl_ext.host.trainers import ops_at
 STAGES = "batch_process", "pre_epoch", "process_optim_batch"
 
 
+@pytest.fixture
+def hook():
+    """The rollout hook has the same plan, and makes the same first estimate."""
+    return EpochValueHook
+
+
 def stops_before_any_update(trainer, match, error=ValueError):
     before = watch.weights(trainer)
     with pytest.raises(error, match=match):

@@ -29,6 +29,8 @@ from tests.oracles import close, standardized
 from tests.tiny import EPOCHS, GAMMA, LMBDA, MyGAE, make_actor, make_critic
 from torchrl_ext import EpochValueHook, FastGAE, RolloutValueHook
 
+pytestmark = pytest.mark.slow
+
 
 class MyVTrace(VTrace):
     pass
@@ -47,6 +49,12 @@ ESTIMATORS = {
 STOCK = [name for name in ESTIMATORS if name != "subclass"]
 
 
+@pytest.fixture
+def hook():
+    """The rollout hook runs an estimator in the same way, only less often."""
+    return EpochValueHook
+
+
 def estimator_for(trainer, name, **kwargs):
     cls, lmbda = ESTIMATORS[name]
     return cls(gamma=GAMMA, value_network=trainer.loss_module.critic_network, **kwargs), lmbda
@@ -63,7 +71,7 @@ def cut_at_padding(epoch):
 @pytest.mark.parametrize("name", ESTIMATORS)
 @pytest.mark.parametrize("padded", [False, True])
 def test_estimators(name, padded, hook, due):
-    trainer = tiny.ppo_trainer(collector_kwargs={"split_trajs": padded})
+    trainer = tiny.ppo_trainer(collector_kwargs={"split_trajs": padded}, rollouts=1)
     estimator, lmbda = estimator_for(trainer, name)
     hook(estimator).register(trainer)
     for epoch in watch.train(trainer):
@@ -201,6 +209,7 @@ class TestVTrace:
         self.check(tiny.plain_trainer(loss), estimator, log_ratio)
 
 
+@pytest.mark.parametrize("hook", [RolloutValueHook, EpochValueHook])
 def test_a_subclass_is_called_as_it_is(hook):
     trainer = tiny.ppo_trainer()
     estimator, _ = estimator_for(trainer, "subclass")

@@ -12,6 +12,8 @@ from tests import tiny
 from tests.off_policy import add
 from torchrl_ext import EpochValueHook, InLossValueHook, RolloutValueHook
 
+pytestmark = pytest.mark.slow
+
 
 def with_an_actor_of_its_own(collector, interval=1, by_name=False):
     trainer = tiny.plain_trainer(rollouts=1)

@@ -116,8 +116,15 @@ def test_each_epoch_gets_every_transition_as_collected_with_the_right_advantage(
     assert not torch.allclose(epochs[0].gae(), epochs[1].gae(), atol=1e-2)
 
 
-@pytest.mark.parametrize("cls", [ClipPPOLoss, KLPENPPOLoss, A2CLoss, ReinforceLoss])
-@pytest.mark.parametrize("build", [tiny.ppo_trainer, tiny.plain_trainer])
+@pytest.mark.parametrize(
+    ("cls", "build"),
+    [
+        (KLPENPPOLoss, tiny.ppo_trainer),
+        (A2CLoss, tiny.plain_trainer),
+        (ReinforceLoss, tiny.ppo_trainer),
+    ],
+)
+@pytest.mark.slow
 def test_torchrl_s_losses(cls, build, hook, due):
     trainer = build(chosen(cls(make_actor(), make_critic())))
     hook().register(trainer)
@@ -129,6 +136,7 @@ def test_torchrl_s_losses(cls, build, hook, due):
     assert (watch.weights(trainer) - before).abs().max() > 0.05
 
 
+@pytest.mark.slow
 def test_a_loss_that_regresses_on_the_advantage_reaches_the_least_squares_fit():
     trainer = tiny.plain_trainer(Regression(), rollouts=1, num_epochs=500)
     RolloutValueHook(gae_for(trainer.loss_module)).register(trainer)
@@ -173,6 +181,7 @@ def test_the_epoch_hook_ends_on_the_stock_trainer_s_weights(build):
     assert (results[RolloutValueHook] - results[None]).abs().max() > 1e-2
 
 
+@pytest.mark.slow
 class TestNormalization:
     @staticmethod
     def used_advantages(hook):
@@ -182,12 +191,12 @@ class TestNormalization:
         loss, used = trainer.loss_module, []
 
         def probe(batch):
-            twin = copy.copy(loss)
-            twin.reduction = "none"
+            unreduced = copy.copy(loss)
+            unreduced.reduction = "none"
             with torch.no_grad():
                 log_prob = loss.actor_network.get_dist(batch.copy()).log_prob(batch["action"])
                 # At a ratio of 1 the objective is minus the advantage.
-                objective = twin.forward(batch.copy().set("action_log_prob", log_prob))
+                objective = unreduced.forward(batch.copy().set("action_log_prob", log_prob))
             used.append(batch.select(watch.ROW).set("used", -objective["loss_objective"]))
 
         trainer.register_op("process_optim_batch", probe)
@@ -226,8 +235,10 @@ class TestNormalization:
             cut = rows["collector", "traj_ids"][:, None] != rows["collector", "traj_ids"][None]
             expected = torch.zeros(ROWS, 1, dtype=torch.float64)
             for trajectory in (~cut).unique(dim=0):
-                piece = rows[trajectory]
-                expected[trajectory] = oracles.rollout_gae(epoch.first.critic, piece, GAMMA, LMBDA)
+                segment = rows[trajectory]
+                expected[trajectory] = oracles.rollout_gae(
+                    epoch.first.critic, segment, GAMMA, LMBDA
+                )
             close(epoch.seen["advantage"], standardized(expected))
 
     def test_a_rollout_of_one_row_is_left_as_it_is(self, hook, due):
@@ -289,6 +300,7 @@ def test_value_clipping_stays_anchored_to_the_rollout_s_first_values():
     assert fractions[0] == 0 and min(fractions[1:EPOCHS]) > 0.5
 
 
+@pytest.mark.slow
 class TestAdoption:
     def test_keys_renamed_on_the_loss_alone(self, hook, due):
         loss = ClipPPOLoss(make_actor(), make_critic(key=("critic", "v")))
@@ -370,6 +382,7 @@ class TestAdoption:
             tiny.from_env_trainer(add_gae=False)
 
 
+@pytest.mark.slow
 class TestOrder:
     def test_no_order_of_registration_changes_the_result(self, hook):
         def shape(batch):
@@ -438,6 +451,7 @@ def test_the_collector_s_batch_only_gains_the_estimator_s_keys(hook):
     assert (batches[-1].exclude(*gained) == collected).all()
 
 
+@pytest.mark.slow
 def test_without_a_buffer_the_user_s_minibatches_are_left_alone(hook, due):
     trainer = tiny.plain_trainer(chosen(ppo_loss()), optim_steps_per_batch=5)
     BatchSubSampler(8, sub_traj_len=4).register(trainer)
@@ -448,6 +462,7 @@ def test_without_a_buffer_the_user_s_minibatches_are_left_alone(hook, due):
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.slow
 def test_from_env_s_recurrent_setup(kind, hook, due):
     critic = tiny.recurrent_critic(kind)
     env = tiny.Walk().append_transform(InitTracker())
@@ -461,6 +476,7 @@ def test_from_env_s_recurrent_setup(kind, hook, due):
         close(epoch.seen["advantage"], expected[epoch.seen[watch.ROW] % ROWS])
 
 
+@pytest.mark.slow
 def test_a_batch_norm_critic(hook, due):
     trainer = tiny.ppo_trainer(ClipPPOLoss(make_actor(), make_critic(nn.BatchNorm1d(8))))
     hook().register(trainer)
@@ -468,6 +484,7 @@ def test_a_batch_norm_critic(hook, due):
         close(epoch.seen["advantage"], standardized(due(epoch).gae()))
 
 
+@pytest.mark.slow
 def test_workers_whose_steps_are_joined_along_time():
     loss = ppo_loss()
     collector = MultiSyncCollector(

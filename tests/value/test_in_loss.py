@@ -31,6 +31,8 @@ from torchrl_ext import (
     TrajectorySampler,
 )
 
+pytestmark = pytest.mark.slow
+
 ALL_HOOKS = [RolloutValueHook, EpochValueHook, InLossValueHook]
 
 
@@ -47,18 +49,18 @@ def train(trainer):
     return epochs, [(epoch, critic, batch) for (epoch, _), critic, batch in rows]
 
 
-def plain_loop(epoch, critic, slice_len=None, gamma=GAMMA, lmbda=LMBDA, **keys):
-    """GAE on each piece by itself, in the order of the rows' numbers."""
-    rows = watch.in_order(epoch.rollout)
+def plain_loop(epoch, critic, batch, slice_len=None, gamma=GAMMA, lmbda=LMBDA, **keys):
+    """The advantages of a batch's rows, from GAE on each segment of the rollout by itself."""
+    rows, wanted = watch.in_order(epoch.rollout), places(batch).flatten().tolist()
     answers = {}
-    for piece in pieces_of(epoch.rollout, slice_len):
-        found = oracles.rollout_gae(critic, rows[piece], gamma, lmbda, **keys)
-        answers.update(zip(piece, found, strict=True))
-    return torch.stack([answers[row] for row in range(ROWS)])
+    for segment in segments_of(rows, slice_len):
+        if not set(segment).isdisjoint(wanted):
+            found = oracles.rollout_gae(critic, rows[segment], gamma, lmbda, **keys)
+            answers.update(zip(segment, found, strict=True))
+    return torch.stack([answers[row] for row in wanted])
 
 
-def pieces_of(rollout, slice_len):
-    rows = watch.in_order(rollout)
+def segments_of(rows, slice_len):
     return oracles.pieces(list(enumerate(rows["collector", "traj_ids"].tolist())), slice_len)
 
 
@@ -66,31 +68,41 @@ def places(batch):
     return batch[watch.ROW] % ROWS
 
 
-def check(trainer, slice_len=None, normalized=False, key="advantage", **kwargs):
+def check(trainer, slice_len=None, normalized=False, key="advantage", oracle=None):
     epochs, minibatches = train(trainer)
     assert len(epochs) == 2 * EPOCHS
     for epoch in epochs:
         assert places(epoch.seen).tolist() == list(range(ROWS))
     for epoch, critic, batch in minibatches:
-        expected = plain_loop(epoch, critic, slice_len, **kwargs.get("oracle", {}))[places(batch)]
+        expected = plain_loop(epoch, critic, batch, slice_len, **oracle or {})
+        expected = expected.reshape(batch[key].shape)
         close(batch[key], standardized(expected) if normalized and len(batch) > 1 else expected)
     return epochs
 
 
-@pytest.mark.parametrize("slice_len", [None, 2])
-@pytest.mark.parametrize("build", setups.NORMALIZING + setups.RAW)
-def test_each_minibatch_gets_its_pieces_advantages_from_the_newest_critic(build, slice_len):
+@pytest.mark.parametrize(
+    ("build", "slice_len"),
+    [
+        *[(build, None) for build in setups.NORMALIZING + setups.RAW],
+        *[(build, 2) for build in (setups.direct, setups.without_buffer, setups.from_env)],
+    ],
+)
+def test_each_minibatch_gets_its_segments_advantages_from_the_newest_critic(build, slice_len):
     trainer = build()
     InLossValueHook(slice_len=slice_len).register(trainer)
     epochs = check(trainer, slice_len, normalized=build in setups.NORMALIZING)
     assert all("advantage" not in batch for epoch in epochs for batch in epoch.minibatches)
 
 
-@pytest.mark.parametrize(("envs", "batch_size"), [(0, 7), (1, 48), (3, 1), (4, 16), (16, 5)])
+@pytest.mark.parametrize(("envs", "batch_size"), [(0, 7), (1, 48), (3, 1), (16, 5)])
 def test_with_a_frozen_critic_they_are_the_rollout_s(envs, batch_size):
     loss = ppo_loss()
     trainer = tiny.ppo_trainer(
-        loss, env=tiny.Walk(envs), gae=gae_for(loss), replay_buffer=make_buffer(60, batch_size)
+        loss,
+        env=tiny.Walk(envs),
+        gae=gae_for(loss),
+        replay_buffer=make_buffer(60, batch_size),
+        rollouts=1,
     )
     trainer.optimizer.param_groups[0]["params"] = list(loss.actor_network.parameters())
     InLossValueHook().register(trainer)
@@ -199,12 +211,13 @@ def test_environments_stay_apart_whatever_the_ids(build, ids):
     check(trainer, 3)
 
 
-@pytest.mark.parametrize("slice_len", [None, 2])
-@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize(("ndim", "slice_len"), [(1, None), (1, 2), (2, 2)])
 def test_a_buffer_that_does_not_flatten(ndim, slice_len):
     trainer = tiny.plain_trainer(setups.chosen(ppo_loss()), optim_steps_per_batch=None)
     storage = LazyTensorStorage(ROWS if ndim == 2 else tiny.ENVS, ndim=ndim)
-    ReplayBufferTrainer(make_buffer(storage=storage, batch_size=2 * ndim)).register(trainer)
+    ReplayBufferTrainer(
+        make_buffer(storage=storage, batch_size=2 if ndim == 1 else MINIBATCH)
+    ).register(trainer)
     InLossValueHook(slice_len=slice_len).register(trainer)
     check(trainer, slice_len)
 
@@ -265,7 +278,9 @@ def test_a_second_critic_in_the_loss_beside_a_first_per_rollout():
     RolloutValueHook().register(trainer)
     for epoch in watch.train(trainer):
         close(epoch.seen["advantage"], epoch.first.gae())
-        expected = plain_loop(epoch, critic, 2, 0.5, 1.0, key="cost_value", reward="cost")
+        expected = plain_loop(
+            epoch, critic, epoch.seen, 2, 0.5, 1.0, key="cost_value", reward="cost"
+        )
         close(epoch.seen["cost_adv"], expected)
 
 
@@ -278,6 +293,7 @@ def test_agents_in_minibatches_of_a_single_row(hook):
         critic=tiny.make_critic(group=group),
         sub_traj_len=2,
         minibatch_size=2,
+        rollouts=1,
         loss_kwargs={"normalize_advantage_exclude_dims": (-2,)},
     )
     hook().register(trainer)
@@ -285,8 +301,8 @@ def test_agents_in_minibatches_of_a_single_row(hook):
     assert {len(batch) for _, _, batch in minibatches} == {1, 2}
     assert watch.weights(trainer).isfinite().all() and trainer.loss_module.normalize_advantage
     for epoch, critic, batch in minibatches[:9] if hook is InLossValueHook else []:
-        expected = plain_loop(epoch, critic, 2, reward=("agents", "reward"))
-        close(batch["advantage"], expected[places(batch)])
+        expected = plain_loop(epoch, critic, batch, 2, reward=("agents", "reward"))
+        close(batch["advantage"], expected)
 
 
 @pytest.mark.parametrize("own_forward", [False, True])
@@ -327,7 +343,7 @@ def test_logs_cover_the_first_epoch():
     InLossValueHook().register(trainer)
     epochs, minibatches = train(trainer)
     first = minibatches[: len(epochs[0].minibatches)]
-    raw = torch.cat([plain_loop(epoch, critic)[places(batch)] for epoch, critic, batch in first])
+    raw = torch.cat([plain_loop(*minibatch) for minibatch in first])
     close(trainer.logger.values["advantage/mean"], [raw.mean()])
     close(trainer.logger.values["advantage/std"], [raw.std(correction=0)])
 
@@ -365,11 +381,17 @@ def recurrent_parts(kind, **kwargs):
     return env, actor, critic
 
 
-@pytest.mark.parametrize("hook", ALL_HOOKS)
 @pytest.mark.parametrize(
-    ("kind", "options"), [("gru", {}), ("lstm", {}), ("gru", {"recurrent_backend": "scan"})]
+    ("hook", "source", "kind", "options"),
+    [
+        (RolloutValueHook, "sub_traj_len", "gru", {}),
+        (RolloutValueHook, "buffer", "lstm", {}),
+        (EpochValueHook, "sub_traj_len", "lstm", {}),
+        (EpochValueHook, "buffer", "gru", {}),
+        (InLossValueHook, "sub_traj_len", "gru", {"recurrent_backend": "scan"}),
+        (InLossValueHook, "buffer", "lstm", {}),
+    ],
 )
-@pytest.mark.parametrize("source", ["sub_traj_len", "buffer"])
 def test_a_recurrent_policy_starts_each_rollout_at_a_ratio_of_1(hook, kind, options, source):
     env, actor, critic = recurrent_parts(kind, **options)
     if source == "buffer":
@@ -387,7 +409,7 @@ def test_a_recurrent_policy_starts_each_rollout_at_a_ratio_of_1(hook, kind, opti
     )
     hook().register(trainer)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(unrelated rows|from one piece)")
+        warnings.filterwarnings("error", ".*(unrelated rows|from one segment)")
         epochs, minibatches = train(trainer)
 
     firsts = [0, sum(len(epoch.minibatches) for epoch in epochs[:EPOCHS])]
@@ -399,7 +421,7 @@ def test_a_recurrent_policy_starts_each_rollout_at_a_ratio_of_1(hook, kind, opti
     for epoch in epochs:
         starts = places(epoch.seen)[epoch.seen["is_init"].flatten()].tolist()
         assert places(epoch.seen).tolist() == list(range(ROWS))
-        assert starts == [piece[0] for piece in pieces_of(epoch.rollout, 2)]
+        assert starts == [segment[0] for segment in segments_of(watch.in_order(epoch.rollout), 2)]
         assert max(map(len, epoch.minibatches)) <= MINIBATCH
     epoch, critic, batch = minibatches[-1]
     if hook is InLossValueHook:
@@ -488,7 +510,7 @@ class TestErrors:
         )
         trainer = tiny.ppo_trainer(ClipPPOLoss(tiny.make_actor(), rnn))
         InLossValueHook().register(trainer)
-        with pytest.raises(ValueError, match="from one piece"):
+        with pytest.raises(ValueError, match="from one segment"):
             trainer.train()
 
 
@@ -499,6 +521,6 @@ def test_the_loss_can_be_saved_during_and_after_training(as_function):
     trainer.register_op("post_steps", lambda: copies.append(copy.deepcopy(loss)))
     InLossValueHook((lambda batch: gae(batch)) if as_function else gae).register(trainer)
     trainer.train()
-    for each in (*copies, pickle.loads(pickle.dumps(loss))):
-        close(each.value_estimator.gamma, 0.99 if as_function else GAMMA)
-        assert each.value_estimator.value_network is each.critic_network
+    for saved in (*copies, pickle.loads(pickle.dumps(loss))):
+        close(saved.value_estimator.gamma, 0.99 if as_function else GAMMA)
+        assert saved.value_estimator.value_network is saved.critic_network

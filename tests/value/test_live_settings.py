@@ -12,6 +12,8 @@ from tests.tiny import GAMMA, LMBDA
 from torchrl_ext import EpochValueHook, FastUpdateHook, InLossValueHook, RolloutValueHook
 from torchrl_ext.loop.facts import read_facts
 
+pytestmark = pytest.mark.slow
+
 HOOKS = [RolloutValueHook, EpochValueHook, InLossValueHook]
 LATER = 0.5
 

@@ -10,6 +10,8 @@ from tests.oracles import close
 from tests.tiny import EPOCHS, ROWS, gae_for, ppo_loss
 from torchrl_ext import EpochValueHook, FastGAE
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_trainer_s_logger_gets_statistics_from_before_normalisation(hook, tmp_path):
     trainer = tiny.ppo_trainer(logger=CSVLogger("run", str(tmp_path)), log_interval=0)

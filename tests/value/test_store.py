@@ -15,6 +15,8 @@ from tests.oracles import close, standardized
 from tests.tiny import ENVS, EPOCHS, MINIBATCH, ROWS, make_buffer
 from torchrl_ext import RolloutValueHook
 
+pytestmark = pytest.mark.slow
+
 
 def assert_whole_passes(epochs):
     for epoch in epochs:
