@@ -26,6 +26,8 @@ _FEW_NUMBERS = 64  # Python adds up so many in less time than torch takes to sta
 
 def is_finite(tensor: Tensor) -> bool:
     """A quick test by the sum. It may say no for finite numbers, if their sum overflows."""
+    if tensor.numel() <= _FEW_NUMBERS:
+        return math.isfinite(sum(tensor.reshape(-1).tolist()))
     return math.isfinite(tensor.sum().item())
 
 
@@ -89,26 +91,14 @@ class RolloutCheck:
 
     def __call__(self, rollout: TensorDictBase, where: str = "a rollout") -> None:
         """Raise if ``rollout`` is not finite. ``where`` is what the error calls it."""
-        if not self._is_finite(rollout):
-            check_finite(rollout, self._keys, where, partial(self._unread, rollout))
+        if not self._keys:
+            self._keys = self._find_keys(rollout)
+        check_finite(rollout, self._keys, where, partial(self._unread, rollout))
 
     def check_collected(self, trainer: Trainer, rollout: TensorDictBase | None) -> None:
         """The same as an op of the trainer, which has no rollout if its collector stores them."""
-        if rollout is not None and not self._is_finite(rollout):
+        if rollout is not None:
             self(rollout, f"the rollout up to frame {trainer.collected_frames:,}")
-
-    def _is_finite(self, rollout: TensorDictBase) -> bool:
-        """The quick test, which is all that a sound rollout pays for."""
-        if not self._keys:
-            self._keys = self._find_keys(rollout)
-        total = 0.0
-        for key in self._keys:
-            tensor = rollout.get(key, None)
-            if tensor is None:
-                continue
-            is_small = tensor.numel() <= _FEW_NUMBERS
-            total += sum(tensor.reshape(-1).tolist()) if is_small else tensor.sum().item()
-        return math.isfinite(total)
 
     def _find_keys(self, rollout: TensorDictBase) -> list[NestedKey]:
         observations = [
