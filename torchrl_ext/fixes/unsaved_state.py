@@ -9,7 +9,7 @@ normalisers and of inner transforms, and the transitions that an n-step transfor
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypedDict, TypeVar
+from typing import TypeAlias, TypedDict, TypeVar
 
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd
@@ -34,7 +34,7 @@ FIX = "Checkpoints also hold running normalisers, and what n-step transforms hol
 FORMAT_VERSION = 3  # checkpoints of formats 1 and 2 have none of this
 
 Result = TypeVar("Result")
-Normalizer = RunningMeanStd | TransformedEnv
+Normalizer: TypeAlias = RunningMeanStd | TransformedEnv
 Statistics = list[tuple[str, Mapping[str, object]]]
 """The name and the state of each normaliser in one process."""
 

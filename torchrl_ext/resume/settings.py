@@ -70,7 +70,7 @@ def _of_the_optimizers(facts: Facts) -> Iterator[Setting]:
 
 def _of_the_modules(facts: Facts) -> Iterator[Setting]:
     """Those of the loss and its networks, the postproc, the estimators and the exploration."""
-    modules = [*modules_of(facts.loss), *modules_of(facts.postproc)]
+    modules: list[nn.Module | None] = [*modules_of(facts.loss), *modules_of(facts.postproc)]
     modules += [estimator_in(op.function) for op in facts.estimator_ops]
     modules.append(getattr(facts.trainer, "greedy_module", None))
     for module in modules:
