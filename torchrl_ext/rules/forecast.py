@@ -176,11 +176,13 @@ class Forecast:
     @cached_property
     def updates(self) -> Fraction | None:
         """The updates after each rollout."""
+        if self.facts.in_background:
+            return None
         if self.schedule is not None:
             return product(self.rate, self.rows)
-        if self.makes_passes and not self.facts.in_background:
+        if self.makes_passes:
             return product(self.passes, self.pass_length)
-        if self.facts.in_background or self.steps_per_epoch == math.inf:
+        if self.steps_per_epoch == math.inf:
             return None
         return Fraction(max(self.steps_per_epoch, 0) * self.trainer.num_epochs)
 
