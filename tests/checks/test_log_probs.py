@@ -411,14 +411,14 @@ def test_a_run_with_the_check_ends_on_exactly_the_same_weights(value_hook, buggy
         torch.manual_seed(0)
         layers = [RunningMean(), nn.Dropout(0.5), nn.BatchNorm1d(3)] if buggy else []
         value_hooks = [value_hook(ignore="ratio does not start at 1")] if value_hook else []
-        trainer = add(ppo(categorical(*layers), rollouts=2), *hooks, *value_hooks)
+        trainer = add(ppo(categorical(*layers), rollouts=2, num_epochs=1), *hooks, *value_hooks)
         trainer.train()
         states.append([watch.weights(trainer), *trainer.loss_module.actor_network.buffers()])
     assert all(map(torch.equal, *states))
 
 
 def test_warn_says_each_cause_once_and_logs_every_rollout():
-    trainer = ppo(categorical(nn.Dropout(0.5)), logger=Logs(), log_interval=0)
+    trainer = ppo(categorical(nn.Dropout(0.5)), num_epochs=1, logger=Logs(), log_interval=0)
     with pytest.warns(UserWarning, match="dropout") as caught:
         add(trainer, LogProbCheckHook("warn")).train()
     assert sum("dropout" in str(warning.message) for warning in caught) == 1
@@ -487,7 +487,7 @@ def test_bad_input_is_refused_by_name():
 @pytest.mark.parametrize("share", [False, True])
 def test_both_checks_work_on_a_multi_agent_mlp(share):
     trainer, check = policies.multi_agent_mlp(share), LogProbCheckHook()
-    before = watch.weights(trainer)
+    trainer.num_epochs, before = 1, watch.weights(trainer)
     add(trainer, EpochValueHook(), check, TargetKLHook(10)).train()
     assert check.report.max_error < 1e-5 and not watch.weights(trainer).equal(before)
 

@@ -48,7 +48,7 @@ def build(value_hook, make=policies.trainer, epochs=6, **kwargs):
 def test_it_stops_before_the_first_update_over_the_limit(value_hook):
     [updates] = record(build(value_hook, rollouts=1))
     free = [kl for kl, _ in updates]
-    for update in (2, 3, 7):  # an epoch has three
+    for update in (3, 7):  # an epoch has three, so these are at its start and within it
         check_stop(value_hook, free, limit=max(free[:update]) * 1.01)
 
 

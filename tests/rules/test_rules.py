@@ -12,6 +12,7 @@ from torchrl.collectors import Collector
 from torchrl.data import SamplerWithoutReplacement
 from torchrl.envs import InitTracker
 from torchrl.modules import ConsistentDropoutModule
+from torchrl.objectives import SoftUpdate
 
 import torchrl_ext as ext
 from tests import off_policy, policies, tiny, watch
@@ -25,6 +26,10 @@ from torchrl_ext.rules.table import RULES
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ENFORCED = [case for case in BROKEN if case.hook]
+# ``ignore`` goes by name, so one run for each shows that it holds. "lag" would start workers again.
+TRAINED_WHEN_IGNORED = list(
+    {case.name: case for case in reversed(ENFORCED) if case.runs and case.name != "lag"}.values()
+)
 STOCK_ONLY = [case for case in BROKEN if not case.hook]
 
 
@@ -74,7 +79,7 @@ def test_train_does_what_explain_says_unless_the_rule_is_ignored(case):
 
     meant = add(case.make(), case.hook(ignore=[case.name]))
     assert case.name not in [found.trap for found in ext.explain(meant).findings]
-    if case.runs and case.name != "lag":  # a second set of workers would show nothing new
+    if case in TRAINED_WHEN_IGNORED:
         assert not [found for found in warnings_of(meant) if case.name in str(found.message)]
     else:
         meant.collector.shutdown()
@@ -201,7 +206,9 @@ def unused_default_estimator():
     ],
 )
 def test_a_sound_program_that_looks_like_a_fault_trains_in_silence(make):
-    trainer = add(make(), ext.EpochValueHook(), ext.LogProbCheckHook())
+    trainer = add(
+        broken.changed(make(), num_epochs=1), ext.EpochValueHook(), ext.LogProbCheckHook()
+    )
     assert ext.explain(trainer).findings == [] and not warnings_of(trainer)
 
 
@@ -235,6 +242,27 @@ def test_a_network_in_no_optimizer_is_left_to_an_op_at_the_optimizer_stage():
 
     assert traps_with_op_at("optimizer") == []
     assert traps_with_op_at("post_loss") == ["weights in no optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "tau", "traps"),
+    [
+        ((1, "updates"), 0.005, []),
+        ((99, "updates"), 0.9, []),  # nothing says how many episodes the 24 transitions hold
+        ((99, "transitions"), 0.9, ["no target sync in the run"]),
+        ((1_000, "updates"), 0.005, ["target too slow"]),
+    ],
+)
+def test_a_rate_by_episodes_is_judged_only_by_what_is_known(interval, tau, traps):
+    by_episodes = ext.ThrottledOptimizerHook(train_freq=2, unit="episodes", gradient_steps=3)
+    trainer = make_trainer(updater=partial(SoftUpdate, tau=tau))
+    explanation = ext.explain(add(trainer, by_episodes, ext.TargetSyncHook(*interval)))
+    assert [finding.trap for finding in explanation.findings] == traps
+    assert explanation.updates_per_rollout is explanation.uses_per_transition is None
+    loop, _ = forecast_of(trainer)
+    for rule in RULES:  # the table would pass over one that raises
+        if rule.subject != "on-policy":
+            assert all(cause.evidence for cause in rule.test(loop))
 
 
 def test_noise_that_a_function_hides_is_found():
