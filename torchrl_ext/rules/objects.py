@@ -2,7 +2,7 @@
 
 A user's loss may be any callable, and may keep its networks in attributes, closures or globals.
 The rules and the loop check find them all with this one walk. It is a search that may miss things,
-unlike ``trace.reach``, which has to account for everything that a call can read or else give up.
+unlike ``trace.reachable``, which has to account for all that a call can read or else give up.
 """
 
 import functools

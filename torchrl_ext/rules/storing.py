@@ -137,7 +137,8 @@ def several_in_a_row(facts: Facts, size: int) -> Iterator[Cause]:
         yield Cause(
             f"the collector writes {size} transitions at a time, which TorchRL counts as one frame",
             "Give the collector postproc=lambda rollout: rollout.reshape(-1) and "
-            "extend_buffer=True, and the storage ndim=1, or give the buffer to the trainer alone.",
+            "extend_buffer=True, and the storage ndim=1 (and shared_init=True, if workers fill "
+            "it), or give the buffer to the trainer alone.",
         )
 
 
