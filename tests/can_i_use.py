@@ -1,4 +1,4 @@
-"""The manual's "Can I use?" tables, and a run that is held to one of their rows."""
+"""The manual's "Can I use?" table, and a run that is held to one of its rows."""
 
 import re
 import warnings
@@ -19,14 +19,14 @@ class Row(NamedTuple):
     fast_collect: str
 
 
-def _read(section):
-    lines = re.findall(r"^\|.*", section, re.M)[2:]
+def _read(page):
+    lines = re.findall(r"^\|.*", page, re.M)[2:]
     rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {name: cells for name, *cells in rows}
 
 
 _PAGE = (Path(__file__).parents[1] / "docs/can-i-use.md").read_text("utf-8")
-_HOOKS, PROGRAM_TABLE = map(_read, _PAGE.split("\n## "))
+_HOOKS = _read(_PAGE)
 # The rows that test_ray.py runs. test_docs.py runs all that are left in TABLE.
 RAY_COLLECTOR = Row(*_HOOKS.pop("`RayCollector`"))
 RAY_LEARNER = Row(*_HOOKS.pop('`learner_backend="ray"`'))
@@ -52,6 +52,7 @@ def on_the_fast_path(trainer, row):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
-    eager = {str(x.message).split(":")[0] for x in caught if "eagerly" in str(x.message)}
+    messages = [str(warning.message) for warning in caught]
+    eager = {message.split(":")[0] for message in messages if "eagerly" in message}
     assert ("FastUpdateHook" in eager) == (row.fast_update == "eagerly")
     assert ("FastCollectHook" in eager) == (row.fast_collect == "eagerly")

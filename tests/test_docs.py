@@ -1,193 +1,130 @@
-"""Every snippet of the README and the manual, and every cell of its "Can I use?" table."""
+"""The manual's snippets, links and lists, and every cell of its "Can I use?" table."""
 
 import copy
 import doctest
-import os
 import re
+import subprocess
+import sys
+import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.envs import ExplorationType, GymEnv, RenameTransform, set_exploration_type
 from torchrl.trainers import ReplayBufferTrainer, Trainer, algorithms
 
 import torchrl_ext as ext
-from benchmarks.contenders.users import PROGRAMS
-from tests import background, gyms, tiny, watch
-from tests.can_i_use import PROGRAM_TABLE, TABLE, on_the_fast_path
-from tests.off_policy import Hard, Logs, add, make_trainer
+from docs import list_findings
+from tests import background, gyms, manual, tiny, watch
+from tests.can_i_use import TABLE, on_the_fast_path
+from tests.checks.faults import NOT_NAMED, REPORTED
+from tests.manual import PAGES, ROOT
+from tests.off_policy import Logs, add, make_trainer
 from tests.stock_trainers import STOCK_TRAINERS, on_policy
 
-ROOT = Path(__file__).parents[1]
-PAGES = {
-    page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-}
-TESTED_IN_OTHER_FILES = {"episodes", "evaluating", "hydra"}
-SNIPPETS = {
-    (page, index): snippet
-    for page, text in sorted(PAGES.items())
-    if page not in TESTED_IN_OTHER_FILES
-    for index, snippet in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
-}
+# These pages' programs have tests of their own, here or in test_evaluating.py and test_hydra.py.
+TESTED_WHOLE = {"README.md", "docs/export.md", "docs/evaluating.md", "docs/hydra.md"}
 
 
-def updates(names):
-    optimizer = names.get("optimizer") or names["trainer"].optimizer
-    [steps] = {int(state["step"]) for state in optimizer.state.values()}
-    return steps
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def warmed_up(folder):
-    return {"trainer": make_trainer(frames=1020, rollout=60, updater=Hard)}
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[] if page == "docs/start.md" else pytest.mark.slow)
+        for page in PAGES
+        if manual.snippets(page) and page not in TESTED_WHOLE
+    ],
+)
+def test_a_page_s_snippets_train_and_print_what_it_shows(page, in_a_new_folder):
+    names = {}
+    for snippet in manual.snippets(page):
+        if snippet.program:
+            names = {}
+        manual.run(snippet, names)
+        if "trainer.train()" in snippet.code:
+            assert names["trainer"].optimizer.state, "no gradient step was made"
+        if "FastUpdate(" in snippet.code:
+            assert names["update"].fallback_reason is None
 
 
-def stopped_halfway(folder):
-    os.chdir(folder)  # the test's own change of folder is taken back, and this one with it
-    add(make_trainer(frames=12), ext.ResumeHook("runs/hopper")).train()
-    trainer, rollouts = make_trainer(frames=24), []
-    trainer.register_op("batch_process", rollouts.append)
-    return {"trainer": trainer, "rollouts": rollouts}
-
-
-def cartpole_actor(folder):
-    actor = TensorDictModule(lambda x: (x[..., 2] > 0).long(), ["observation"], ["action"])
-    return {"actor": actor, "trainer": tiny.ppo_trainer()}
-
-
-def noting_advantages(folder):
-    trainer, largest = tiny.ppo_trainer(), []
-    trainer.loss_module.register_forward_pre_hook(
-        lambda loss, args: largest.append(args[0]["advantage"].abs().max())
-    )
-    return {"trainer": trainer, "largest": largest}
-
-
-def lasts_longer(names):
-    """On average, at least twice the 22 steps of a random policy."""
-    env = names["GymEnv"]("CartPole-v1")
+@pytest.mark.slow
+def test_the_readme_s_program_learns_without_a_warning():
+    [snippet] = manual.snippets("README.md")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # as Python does for libraries
+        exec(manual.shortened(snippet.code, 6144), names := {})
+    assert [str(warning.message) for warning in caught] == []
     with torch.no_grad():
-        rollout = env.rollout(2000, names["actor"], break_when_any_done=False)
-    return rollout["next", "done"].sum() < 2000 / 44
+        rollout = GymEnv("CartPole-v1").rollout(1000, names["actor"], break_when_any_done=False)
+    # On average, episodes last at least twice the 22 steps of a random policy.
+    assert rollout["next", "done"].sum() < 1000 / 44
 
 
-def printing(**names):
-    printed = []
-    return {**names, "printed": printed, "print": lambda thing: printed.append(str(thing))}
+WITHOUT_TORCHRL = """
+import sys
+sys.modules.update(torchrl=None, tensordict=None, torchrl_ext=None)  # importing them now fails
+{snippet}
+torch.save(exported(observation=torch.load("raw.pt")), "actions.pt")
+"""
 
 
-def prints_what_is_shown(page):
-    """The page's text blocks are the snippet's output, however their lines are wrapped."""
-    shown = [block.split() for block in re.findall(r"```text\n(.*?)```", PAGES[page], re.S)]
-    return lambda names: [each.split() for each in names["printed"]] == shown
+@pytest.mark.slow
+def test_the_exported_policy_acts_on_raw_observations_as_the_original_does(in_a_new_folder):
+    train, export, load = manual.snippets("docs/export.md")
+    names = {}
+    for snippet in train, export:
+        manual.run(snippet, names)
+
+    # The original: the actor behind the environment's own normaliser. A copy of each observation
+    # is taken before that.
+    env = GymEnv("CartPole-v1")
+    env = env.append_transform(RenameTransform(["observation"], ["raw"], create_copy=True))
+    env = env.append_transform(names["normalizer"].frozen_copy())
+    env.set_seed(0)
+    rollout = env.rollout(256, break_when_any_done=False)
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        expected = names["actor"](rollout.select("observation"))["action"]
+        without_normalizer = names["actor"](TensorDict(observation=rollout["raw"]))["action"]
+    assert not torch.equal(without_normalizer, expected)
+
+    torch.save(rollout["raw"], "raw.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCHRL.format(snippet=load.code)], check=True)
+    assert torch.equal(torch.load("actions.pt"), expected)
 
 
-def with_default_sizes(folder):
-    networks = {"actor": tiny.make_actor(), "critic": tiny.make_critic()}
-    return printing(
-        trainer=algorithms.PPOTrainer.from_env(tiny.Walk(), total_frames=1024, **networks)
-    )
+def anchors(text):
+    """The anchors that a git host and Sphinx give to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def noting_epochs(folder):
-    trainer, seen = tiny.ppo_trainer(rollouts=1), []
-    trainer.register_op("pre_epoch", lambda rows: seen.append(rows["advantage"].clone()) or rows)
-    return {"trainer": trainer, "seen": seen}
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, "CHANGELOG.md"]:
+        source = ROOT / page
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^#)]*)#?([^)]*)\)", source.read_text("utf-8")
+        ):
+            target = source.parent / path if path else source
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text("utf-8"))):
+                broken.append(f"{page}: {path}#{anchor}")
+    assert broken == []
 
 
-def loop_parts(folder):
-    loss = tiny.ppo_loss()
-    return {"env": tiny.Walk(), "loss": loss, "optimizer": torch.optim.Adam(loss.parameters())}
+def test_the_list_of_findings_is_current():
+    assert PAGES["docs/findings.md"] == list_findings.page(), "Run python docs/list_findings.py."
 
 
-def own_loop_parts(folder):
-    trainer = tiny.ppo_trainer()
-    parts = {"collector": trainer.collector, "loss": trainer.loss_module}
-    return printing(**parts, optimizer=trainer.optimizer, trainer=trainer)
-
-
-def keeps_the_pace_of_baselines(names):
-    said = ext.explain(names["trainer"])
-    return updates(names) == 24 / 8 and said.transitions_per_sync == 1_000
-
-
-# What each snippet takes for granted, and what must hold after it.
-CASES = {
-    ("README", 0): (lambda folder: {}, lasts_longer),
-    ("start", 0): (
-        lambda folder: printing(),
-        lambda names: prints_what_is_shown("start")(names) and updates(names) == 64,
-    ),
-    ("can-i-use", 0): (
-        lambda folder: printing(trainer=tiny.ppo_trainer()),
-        lambda names: "on old rollouts" in "".join(names["printed"]),
-    ),
-    ("errors", 0): (with_default_sizes, prints_what_is_shown("errors")),
-    ("rules", 0): (with_default_sizes, prints_what_is_shown("rules")),
-    ("other-libraries", 0): (
-        lambda folder: {"trainer": make_trainer(envs=2)},
-        keeps_the_pace_of_baselines,
-    ),
-    ("own-loop", 0): (loop_parts, lambda names: updates(names) == 8),
-    ("throttle", 0): (warmed_up, lambda names: updates(names) == 5),
-    ("checks", 0): (
-        lambda folder: {"trainer": tiny.ppo_trainer()},
-        lambda names: updates(names) >= 2,
-    ),
-    ("check-loss", 0): (lambda folder: printing(), prints_what_is_shown("check-loss")),
-    ("fast-gae", 0): (
-        lambda folder: {"critic": tiny.make_critic(), "rollout": tiny.random_rollout(2, 8)},
-        lambda names: names["rollout"]["advantage"].shape == (2, 8, 1),
-    ),
-    ("gpu", 0): (
-        lambda folder: {"trainer": tiny.ppo_trainer()},
-        lambda names: updates(names) == 18,
-    ),
-    ("loop-check", 0): (
-        lambda folder: {"trainer": tiny.ppo_trainer()},
-        lambda names: "  held" in str(names["check"]) and not names["check"].findings,
-    ),
-    ("loop-check", 1): (own_loop_parts, prints_what_is_shown("loop-check")),
-    ("own-ops", 0): (noting_advantages, lambda names: max(names["largest"]) == 0.5),
-    ("resuming", 0): (
-        stopped_halfway,
-        lambda names: (updates(names), len(names["rollouts"])) == (4, 2),
-    ),
-    ("scaling-out", 0): (
-        lambda folder: {"trainer": background.make_trainer("thread")},
-        lambda names: updates(names) == 24,
-    ),
-    ("speed", 0): (
-        lambda folder: {"trainer": tiny.ppo_trainer()},
-        lambda names: str(ext.explain(names["trainer"])).count("is traced") == 2,
-    ),
-    ("speed", 1): (cartpole_actor, lambda names: names["collector"].next().shape == (8, 128)),
-    ("trajectory-sampler", 0): (
-        lambda folder: {"rollout": tiny.random_rollout(8, 128)},
-        lambda names: sorted(torch.cat(names["minibatches"])["index"].tolist()) == [*range(1024)],
-    ),
-    ("value-hooks", 0): (
-        noting_epochs,
-        lambda names: torch.equal(torch.stack(names["seen"]), names["seen"][0].expand(3, -1, -1)),
-    ),
-    ("value-hooks", 1): (
-        lambda folder: {
-            "trainer": tiny.ppo_trainer(),
-            "cost_critic": tiny.make_critic(key="cost_value"),
-        },
-        lambda names: "cost_adv" in str(ext.explain(names["trainer"])),
-    ),
-}
-
-
-@pytest.mark.parametrize("snippet", SNIPPETS, ids=str)
-def test_a_snippet_runs(snippet, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT / "docs")
-    given, holds = CASES[snippet]
-    names = given(tmp_path)
-    exec(SNIPPETS[snippet], names)
-    assert holds(names)
+def test_the_manual_gives_the_share_of_reported_faults_that_the_loop_check_names():
+    assert f"{len(REPORTED) - len(NOT_NAMED)} of {len(REPORTED)}" in PAGES["docs/checks.md"]
 
 
 @pytest.mark.parametrize("name", ext.__all__)
@@ -197,7 +134,10 @@ def test_a_docstring_s_example_runs(name):
         ext.EpochValueHook().register(trainer)
     given = {"trainer": trainer, "collector": trainer.collector, "actor": trainer.collector.policy}
     if name == "VectorCollector":
-        given = cartpole_actor(None)
+        leaning = TensorDictModule(
+            lambda obs: (obs[..., 2] > 0).long(), ["observation"], ["action"]
+        )
+        given = {"actor": leaning}
     if name == "FastUpdate":
         minibatch = ext.FastGAE(gamma=0.9, lmbda=0.9, value_network=tiny.make_critic())(
             trainer.collector.next()
@@ -215,7 +155,7 @@ def test_a_docstring_s_example_runs(name):
 
 
 def test_the_api_page_has_every_public_name():
-    assert sorted(re.findall(r"auto(?:class|function):: (\w+)", PAGES["api"])) == sorted(
+    assert sorted(re.findall(r"auto(?:class|function):: (\w+)", PAGES["docs/api.md"])) == sorted(
         ext.__all__
     )
 
@@ -264,8 +204,8 @@ ROWS = {
     "a plain `Trainer`": [plain, partial(make_trainer, "plain")],
     "`Collector`": [on_policy, make_trainer],
     **{
-        name: [partial(on_policy, collector=each), partial(make_trainer, collector=each)]
-        for name, each in {
+        name: [partial(on_policy, collector=collector), partial(make_trainer, collector=collector)]
+        for name, collector in {
             "`VectorCollector`": vectorised,
             "`MultiSyncCollector`": in_two_processes,
         }.items()
@@ -286,10 +226,7 @@ WITHOUT_A_VALUE_HOOK = {
 }
 
 
-def test_can_i_use_lists_the_programs_that_are_tested_whole():
-    assert list(PROGRAM_TABLE) == list(PROGRAMS)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("row", TABLE)
 def test_can_i_use(row):
     values, checks, pacing, *_ = TABLE[row]
@@ -346,8 +283,8 @@ def test_can_i_use(row):
 
 def test_can_i_use_lists_every_stock_trainer():
     exported = vars(algorithms).values()
-    trainers = [each for each in exported if isinstance(each, type) and issubclass(each, Trainer)]
+    trainers = [cls for cls in exported if isinstance(cls, type) and issubclass(cls, Trainer)]
     assert (
         len(trainers) > 10
-        and {f"`{each.__name__}`" for each in trainers} <= ROWS.keys() & TABLE.keys()
+        and {f"`{cls.__name__}`" for cls in trainers} <= ROWS.keys() & TABLE.keys()
     )

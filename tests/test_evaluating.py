@@ -1,11 +1,7 @@
 """TorchRL's own evaluation, checkpoints, early stopping and schedules, beside our hooks."""
 
-import multiprocessing
-import os
-import re
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,58 +12,43 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.trainers import EarlyStopping, EvaluatorHook, LRSchedulerHook
 
 import torchrl_ext as ext
-from tests import background, off_policy, tiny
+from tests import background, manual, off_policy, tiny
 from tests.off_policy import Logs, add, make_trainer
 
 
-def snippets(page):
-    text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text("utf-8")
-    return re.findall(r"```python\n(.*?)```", text, re.S)
-
-
-def play(folder):
-    os.chdir(folder)
-    sys.path.insert(0, str(folder))
-    exec(snippets("evaluating")[2], names := {})
-    observation = names["normalizer"].loc["observation"]
-    return names["returns"].tolist(), observation.tolist(), str(names["best"])
-
-
-def test_the_page_s_newest_run_plays_the_same_in_another_process(tmp_path, monkeypatch):
-    agent, train, _ = snippets("evaluating")
-    (tmp_path / "agent.py").write_text(agent)
+@pytest.mark.slow
+def test_the_page_plays_the_best_policy_of_the_newest_run(tmp_path, monkeypatch):
+    agent, train, play = manual.snippets("docs/evaluating.md")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "agent", raising=False)
+    manual.run(agent, {})
+    build = manual.shortened(train.code, 2048).removesuffix("trainer.train()\n")
     # An earlier run, with a score that the next one cannot beat.
-    exec(train.removesuffix("trainer.train()\n"), earlier := {})
+    exec(build, earlier := {})
     earlier["save"]({"eval/reward": torch.tensor(501.0), "eval/step": 1024})
-    exec(train.removesuffix("trainer.train()\n"), names := {})
-    trainer, normalizer, then = names["trainer"], names["normalizer"], {}
+
+    exec(build, names := {})
+    trainer, snapshots = names["trainer"], {}
     trainer.logger = Logs()
 
-    def note():
-        (actor := names["make_actor"]()).load_state_dict(names["actor"].state_dict())
-        then[trainer.collected_frames] = actor, normalizer.frozen_copy()
+    def take_snapshot():
+        actor = names["make_actor"]()
+        actor.load_state_dict(names["actor"].state_dict())
+        snapshots[trainer.collected_frames] = actor, names["normalizer"].frozen_copy()
 
-    trainer.register_op("post_steps", note)
+    trainer.register_op("post_steps", take_snapshot)
     trainer.train()
     assert trainer.optimizer.param_groups[0]["lr"] == 0
-    scores = trainer.logger.values["evaluation/reward"]
-    _, frames = max(zip(scores, [2048, 4096], strict=True))
-    actor, frozen = then[frames]
-    mean = frozen.loc["observation"].tolist()
+    _, frames = max(zip(trainer.logger.values["evaluation/reward"], [1024, 2048], strict=True))
+    actor, frozen = snapshots[frames]
     evaluator = Evaluator(names["make_env"](frozen), actor, num_trajectories=5, max_steps=500)
-    expected = evaluator.evaluate_episodes(seed=0)["episode_reward"].tolist()
-    with multiprocessing.Pool(1) as pool:
-        returns, loaded, best = pool.apply(play, [tmp_path])
-    assert (returns, loaded) == (expected, mean) and best.endswith(str(frames))
+    expected = evaluator.evaluate_episodes(seed=0)["episode_reward"]
+
+    manual.run(play, played := {})  # it shares only the files with the training
+    assert torch.equal(played["returns"], expected) and played["best"].name.endswith(str(frames))
+    assert torch.equal(played["normalizer"].loc["observation"], frozen.loc["observation"])
     assert earlier["rotation"].best().name.endswith("1024")
-
-
-def test_the_page_on_episodes():
-    exec(*snippets("episodes"), names := {"trainer": tiny.ppo_trainer()})
-    assert 0 < sum(names["stats"].lengths) <= 2 * tiny.ROWS
 
 
 def evaluating(trainer, actor, every, env=None, **settings):
