@@ -5,7 +5,7 @@ from typing import Any
 
 project, copyright = "torchrl_ext", "the torchrl_ext contributors"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build", "learn"]
+exclude_patterns = ["_build"]
 html_theme, html_title = "furo", project
 html_static_path, html_css_files = ["_static"], ["wide.css"]
 myst_enable_extensions = ["dollarmath"]

@@ -26,7 +26,9 @@ from tests.off_policy import Logs, add, make_trainer
 from tests.stock_trainers import STOCK_TRAINERS, on_policy
 
 # These pages' programs have tests of their own, here or in test_evaluating.py and test_hydra.py.
-TESTED_WHOLE = {"README.md", "docs/export.md", "docs/evaluating.md", "docs/hydra.md"}
+TESTED_WHOLE = {"README.md"} | {
+    f"docs/{page}.md" for page in ("evaluating", "export", "hydra", "own-ops", "resuming")
+}
 
 
 @pytest.fixture
@@ -66,6 +68,34 @@ def test_the_readme_s_program_learns_without_a_warning():
         rollout = GymEnv("CartPole-v1").rollout(1000, names["actor"], break_when_any_done=False)
     # On average, episodes last at least twice the 22 steps of a random policy.
     assert rollout["next", "done"].sum() < 1000 / 44
+
+
+def ppo_program(frames):
+    """The names of the PPO program of "Get started", before it has any hook."""
+    exec(manual.shortened(manual.without_hooks("ppo"), frames), names := {})
+    return names
+
+
+@pytest.mark.slow
+def test_the_op_of_the_manual_limits_the_advantages_that_the_loss_sees():
+    [snippet] = manual.snippets("docs/own-ops.md")
+    names, largest = ppo_program(1024), []
+    names["trainer"].loss_module.register_forward_pre_hook(
+        lambda loss, args: largest.append(args[0]["advantage"].abs().max())
+    )
+    exec(snippet.code, names)
+    assert max(largest) == 0.5
+
+
+@pytest.mark.slow
+def test_the_resuming_snippet_goes_on_where_it_stopped(in_a_new_folder):
+    [snippet] = manual.snippets("docs/resuming.md")
+    exec(snippet.code, ppo_program(1024))
+    names, rollouts = ppo_program(2048), []
+    names["trainer"].register_op("batch_process", rollouts.append)
+    exec(snippet.code, names)
+    steps = {int(state["step"]) for state in names["trainer"].optimizer.state.values()}
+    assert (len(rollouts), steps) == (1, {32})
 
 
 WITHOUT_TORCHRL = """
