@@ -1,4 +1,4 @@
-"""Write ``findings.md`` from the rules and the loop check: ``python docs/list_findings.py``.
+"""Write ``findings.md`` from the checks' own tables: ``python docs/list_findings.py``.
 
 The page is committed, so that it can be read without a build. A test checks that it is current.
 """
@@ -6,6 +6,7 @@ The page is committed, so that it can be read without a build. A test checks tha
 from pathlib import Path
 
 from torchrl_ext.loop_check.report import STAGES
+from torchrl_ext.rules.policy_faults import RATIO_FAULTS
 from torchrl_ext.rules.table import RULES
 
 PAGE = Path(__file__).with_name("findings.md")
@@ -25,7 +26,7 @@ and the fix. If you mean it, pass its name to a hook, as in `ignore=["wrong disc
 ## Before a run
 
 `explain` lists these. A value hook enforces the on-policy rules, and the throttle and the target
-sync the off-policy ones. All of them enforce the rules for any trainer.
+sync the off-policy ones. Each of these hooks also enforces the first table.
 
 - **Wrong** means that the run would crash, lose data or train another algorithm. `train()` raises
   a `ValueError`, unless the hook fixes it.
@@ -36,6 +37,12 @@ LOOP_CHECK = """\
 
 `LoopCheckHook` looks for these, in each stage of the loop. On a trainer it also reports the rules
 above.
+"""
+RATIO_CHECK = """\
+## When the ratio does not start at 1
+
+`LogProbCheckHook` and `check_log_probs` name one of these as the `cause` of
+[a wrong ratio](tutorials/ratio.md).
 """
 
 
@@ -59,6 +66,8 @@ def page() -> str:
         rows = sorted([f"`{fault.name}`", fault.meaning] for fault in stage.faults)
         parts += [f"### {stage.name.capitalize()}\n", f"{stage.summary}\n"]
         parts.append(table(["name", "meaning"], rows))
+    rows = [[f"`{name}`", fault.meaning] for name, fault in RATIO_FAULTS.items()]
+    parts += [RATIO_CHECK, table(["cause", "meaning"], rows)]
     return "\n".join(parts)
 
 
