@@ -57,7 +57,7 @@ def page() -> str:
     for subject, title in SUBJECTS.items():
         rows = [
             [f"`{rule.name}`", rule.severity, "yes" if rule.fixed_by_hook else "no", rule.meaning]
-            for rule in RULES
+            for rule in sorted(RULES, key=lambda rule: rule.name.lower())
             if rule.subject == subject
         ]
         parts += [f"### {title}\n", table(["name", "severity", "a hook fixes it", "meaning"], rows)]
