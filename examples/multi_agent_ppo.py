@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from common.console import hide_routine_warnings, print_progress
+from common.console import hide_routine_warnings
 from common.flags import Parser, positive
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
@@ -117,15 +117,13 @@ def main() -> None:
     )
     HOOKS[args.advantages]().register(trainer)
     LogProbCheckHook().register(trainer)
-    stats = EpisodeStatsHook()
-    stats.register(trainer)
+    EpisodeStatsHook().register(trainer)
     if args.target_kl is not None:
         TargetKLHook(args.target_kl).register(trainer)
     if not args.stock:
         FastCollectHook().register(trainer)
         FastUpdateHook().register(trainer)
     print(explain(trainer), flush=True)
-    print_progress(trainer, stats)
     trainer.train()
 
     print(f"\nEvaluation return: {evaluate(actor):.1f} (untrained: {untrained:.1f})")

@@ -6,7 +6,7 @@ import hydra
 import numpy as np
 import torch
 import torchrl.trainers.algorithms.configs  # noqa: F401  (it registers "trainer: ppo" and the like)
-from common.console import hide_routine_warnings, print_progress
+from common.console import hide_routine_warnings
 from common.hydra_runs import choose_checkpoints, read_schedule, separate_outputs, spell_for_hydra
 from omegaconf import DictConfig
 
@@ -20,8 +20,7 @@ def main(config: DictConfig) -> None:
     read_schedule(config)
     if config.trainer.seed is not None:
         torch.manual_seed(config.trainer.seed)  # the trainer seeds only after the networks are made
-    wants_progress = config.trainer.progress_bar
-    config.trainer.progress_bar = wants_progress and sys.stderr.isatty()
+    config.trainer.progress_bar &= sys.stderr.isatty()
     save = choose_checkpoints(config)
     hooks = [hydra.utils.instantiate(hook) for hook in config.trainer.hooks or []]
     stats = next((hook for hook in hooks if isinstance(hook, EpisodeStatsHook)), None)
@@ -29,8 +28,6 @@ def main(config: DictConfig) -> None:
         trainer = hydra.utils.instantiate(config.trainer, hooks=hooks)
         trainer.collector.reset()  # its first episode began before the environment was seeded
         print(explain(trainer), flush=True)
-        if wants_progress:
-            print_progress(trainer, stats)
         trainer.train()
 
     if stats is not None and len(stats.returns) >= 10:

@@ -104,8 +104,9 @@ def test_a_comparison_of_stages_is_killed_and_finished(compare, capsys):
     assert len(clocks()) == 2  # the second run went on in its own folder
     for log in Path().glob("runs/compare/*/seed_0/output.txt"):
         text = " ".join(log.read_text().split())
-        assert text.count("1,024 of 6,144 transitions") == 1  # and not from its start
-        assert ("Stopped after" in text) == ("_in-loss_" in text)
+        was_stopped = "_in-loss_" in text
+        assert ("Stopped after" in text) == was_stopped
+        assert text.count("The run's folder is") == 1 + was_stopped
         assert "over each minibatch" in text and "in time order" in text
         assert "Warning" not in text and "unknown ops" not in text
 

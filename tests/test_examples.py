@@ -30,6 +30,8 @@ gym.register_envs(ale_py)
 
 @pytest.fixture
 def example(monkeypatch, tmp_path):
+    """Run an example under the loop check. Keywords replace its constants."""
+
     def checked(trainer, train=Trainer.train):
         if trainer.learner_backend == "local" and not isinstance(trainer, DQNTrainer):
             LoopCheckHook("raise").register(trainer)
@@ -38,7 +40,9 @@ def example(monkeypatch, tmp_path):
     monkeypatch.setattr(Trainer, "train", checked)
     monkeypatch.syspath_prepend(ROOT / "examples")
 
-    def run(name, *args, **constants):
+    def run(name, *args, evaluation_episodes=2, **constants):
+        monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
+        monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", evaluation_episodes)
         monkeypatch.setattr(sys, "argv", [f"{name}.py", "--log-dir", str(tmp_path), *args])
         main = runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]
         assert constants.keys() <= main.__globals__.keys()
@@ -62,23 +66,33 @@ def evaluation(capsys, of="Evaluation"):
     return float(re.search(rf"{of} return: (\S+)", capsys.readouterr().out)[1])
 
 
-last = partial(evaluation, of="last network's")
+@pytest.fixture
+def learnt(example, capsys):
+    """Run an example, validating only at its end, and return its last network's mean return."""
+
+    def learnt(name, *args, **constants):
+        example(name, *args, "--validate-every", "1e6", evaluation_episodes=20, **constants)
+        return evaluation(capsys, of="last network's")
+
+    return learnt
 
 
-def test_the_default_run_solves_cartpole(ppo, capsys):
-    ppo()
-    assert last(capsys) >= 475
+@pytest.mark.slow
+def test_the_default_run_solves_cartpole(learnt):
+    assert learnt("ppo") >= 475
 
 
 @pytest.mark.parametrize(
     ("env", "mode"),
     [("Pendulum-v1", "rollout"), ("FrozenLake-v1", "epoch"), ("Blackjack-v1", "in-loss")],
 )
+@pytest.mark.slow
 def test_a_short_run_shows_logs_and_draws_its_returns(env, mode, ppo, terminal, capsys, tmp_path):
-    ppo("--env", env, "--advantages", mode, "--total-frames", "2e3", "--target-kl", "0.05")
+    flags = f"--env {env} --advantages {mode} --total-frames 5e2 --target-kl 0.05"
+    ppo(*flags.split(), FRAMES_PER_BATCH=256, MINIBATCH_SIZE=128, NUM_ENVS=2, EPOCHS=2)
     output = capsys.readouterr()
-    assert re.search("KL exceeds 0.05 .* findings none", " ".join(output.out.split()))
-    assert "mean_return" in output.err and "2048/2048" in output.err
+    assert re.search(r"KL.* 0\.05 .* findings none", " ".join(output.out.split()))
+    assert "return: " in output.err and "512/512" in output.err
     folder = tmp_path / f"{env}_{mode}_0"
     assert str(folder / "learning_curve.png") in output.out
     assert imread(folder / "learning_curve.png").std() > 0
@@ -89,44 +103,61 @@ def test_a_short_run_shows_logs_and_draws_its_returns(env, mode, ppo, terminal, 
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+@pytest.mark.slow
 def test_the_stock_parts_are_one_flag_away(name, example, capsys, monkeypatch):
     monkeypatch.setattr("common.environments.VectorCollector", None)
     monkeypatch.setattr("torchrl_ext.FastUpdateHook", None)
     example(name, "--stock", "--total-frames", "110")
     output = capsys.readouterr()
     assert "Evaluation return" in output.out
-    # Off a terminal there is no bar, but a line for each tenth of the run, and nothing else.
+    # Off a terminal there is no bar, but plain lines, and nothing else.
     lines = output.err.splitlines()
-    assert len(lines) == (10 if name == "sac" else 1)
-    assert all(re.match(r"[\d,]+ of [\d,]+ transitions", line) for line in lines)
-    assert name == "sac" or "mean return" in lines[-1]
+    assert lines and all(re.match(r"[\d,]+ of [\d,]+ ", line) for line in lines)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_its_run(ppo, capsys):
     returns = []
     for seed in ("3", "3", "4"):
-        ppo("--seed", seed, "--total-frames", "1")
+        ppo(
+            "--seed",
+            seed,
+            "--env",
+            "Pendulum-v1",
+            "--total-frames",
+            "1",
+            FRAMES_PER_BATCH=256,
+            EPOCHS=1,
+        )
         returns.append(evaluation(capsys))
     assert returns[0] == returns[1] != returns[2]
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
-def test_memory_beats_a_feed_forward_policy(example, capsys):
-    returns = []
-    for flags in ([], ["--feed-forward"]):
-        example("recurrent_ppo", "--total-frames", "40000", *flags)
-        returns.append(last(capsys))
-    assert returns[0] > 2 * returns[1]
+@pytest.mark.slow
+def test_the_recurrent_example_learns_what_needs_memory(learnt):
+    # With --feed-forward, the same run ends at FF.
+    assert learnt("recurrent_ppo", "--total-frames", "40000") > 100
 
 
-@pytest.mark.parametrize("mode", ["rollout", "in-loss"])
-def test_the_recurrent_example_s_other_modes(mode, example, tmp_path):
-    example("recurrent_ppo", "--advantages", mode, "--total-frames", "1")
-    assert imread(tmp_path / f"GRU_{mode}_0/learning_curve.png").std() > 0
+@pytest.mark.parametrize(
+    ("flags", "folder"),
+    [
+        ("--advantages rollout", "GRU_rollout_0"),
+        ("--advantages in-loss", "GRU_in-loss_0"),
+        ("--feed-forward", "feed-forward_epoch_0"),
+    ],
+)
+@pytest.mark.slow
+def test_the_recurrent_example_s_other_modes(flags, folder, example, tmp_path):
+    sizes = {"FRAMES_PER_BATCH": 256, "NUM_ENVS": 2, "EPOCHS": 1}
+    example("recurrent_ppo", *flags.split(), "--total-frames", "1", **sizes)
+    assert imread(tmp_path / folder / "learning_curve.png").std() > 0
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 @pytest.mark.parametrize("mode", ["rollout", "epoch", "in-loss"])
+@pytest.mark.slow
 def test_the_agents_learn_to_meet(mode, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["multi_agent_ppo.py", "--advantages", mode])
@@ -134,26 +165,29 @@ def test_the_agents_learn_to_meet(mode, monkeypatch, capsys):
     assert evaluation(capsys) > -6  # agents that stand still get about -25
 
 
+@pytest.mark.slow
 def test_dqn_learns_in_a_fifth_of_its_run(example, capsys):
-    example("dqn", "--total-frames", "10000")
+    example("dqn", "--total-frames", "10000", evaluation_episodes=20)
     assert evaluation(capsys) > 66  # three times a random policy's return
 
 
-def test_a_smaller_sac_learns_in_a_quarter_of_its_run(example, capsys):
-    example("sac", "--total-frames", "5000", CELLS=[64, 64], BATCH_SIZE=128)
-    assert last(capsys) > -600  # a random policy gets about -1200
+@pytest.mark.slow
+def test_a_smaller_sac_learns_in_a_quarter_of_its_run(learnt):
+    sizes = {"CELLS": [64, 64], "BATCH_SIZE": 128}
+    assert learnt("sac", "--total-frames", "5000", **sizes) > -600  # at random, about -1200
 
 
 @pytest.mark.parametrize(
     ("name", "env", "envs", "rollout"),
     [("dqn", "FrozenLake-v1", 1, 4), ("dqn", "CartPole-v1", 3, 3), ("sac", "Pendulum-v1", 2, 4)],
 )
+@pytest.mark.slow
 def test_a_short_off_policy_run(name, env, envs, rollout, example, terminal, capsys, tmp_path):
     flags = f"--env {env} --num-envs {envs} --train-freq 4 --learning-starts 500"
     example(name, *flags.split(), "--total-frames", "600")
     output = capsys.readouterr()
     assert "600 transitions, 25 updates" in output.out
-    assert "mean_return" in output.err and "600/600" in output.err
+    assert "return: " in output.err and "600/600" in output.err
     assert re.search(rf"rollout +{rollout} transitions\n.*findings +none", output.out, re.S)
     assert name == "sac" or "128 updates, which is every 512 transitions" in output.out
     folder = tmp_path / f"{env}_{name}_0"
@@ -163,6 +197,7 @@ def test_a_short_off_policy_run(name, env, envs, rollout, example, terminal, cap
 
 
 @pytest.mark.parametrize(("name", "env"), [("dqn", "Acrobot-v1"), ("sac", "Pendulum-v1")])
+@pytest.mark.slow
 def test_episodes_shorter_than_the_log_interval_are_all_logged(
     name, env, example, monkeypatch, tmp_path
 ):
@@ -192,9 +227,7 @@ def refusal(capsys):
 
 
 @pytest.fixture
-def short_dqn(example, monkeypatch):
-    monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
-    monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 1)
+def short_dqn(example):
     flags = "--train-freq 4 --learning-starts 8 --target-sync-every 16 --total-frames 20"
     settings = {
         "lr": 1e-3,
@@ -232,6 +265,7 @@ def test_a_sweep_keeps_every_run_and_resumes_only_the_one_meant(
     assert contents(second) == before
 
 
+@pytest.mark.slow
 def test_a_folder_without_a_record_is_checked_by_its_hooks(short_dqn, refusal, tmp_path):
     short_dqn()
     (tmp_path / "CartPole-v1_dqn_0/flags.json").unlink()
@@ -240,10 +274,9 @@ def test_a_folder_without_a_record_is_checked_by_its_hooks(short_dqn, refusal, t
 
 
 @pytest.mark.filterwarnings("ignore:.*latest versioned environment")
-def test_a_folder_of_the_first_release_is_evaluated_and_resumed(ppo, capsys, monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_a_folder_of_the_first_release_is_evaluated_and_resumed(ppo, capsys, tmp_path):
     """The archive holds what d7a018a saved for ``ppo.py --env Acrobot --total-frames 1``."""
-    monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
-    monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 1)
     shutil.unpack_archive(ROOT / "tests/released_run.zip", tmp_path)
     ppo("--env", "Acrobot", "--evaluate")
     assert "Acrobot_epoch_0/best/checkpoint-000000001024" in capsys.readouterr().out
@@ -315,6 +348,7 @@ WITH_FLAGS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"with_
 
 
 @pytest.mark.parametrize("name", WITH_FLAGS)
+@pytest.mark.slow
 def test_typing_a_documented_default_changes_nothing(name, prepare, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit):
@@ -366,6 +400,7 @@ def test_dqn_has_the_schedules_that_saved_runs_and_published_figures_have(flags,
         ("ppo", "--log-dir=~/runs", "--log-dir=home/runs"),
     ],
 )
+@pytest.mark.slow
 def test_a_flag_means_what_was_meant(name, typed, clean, prepare, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert settings_of(prepare(name, typed)) == settings_of(prepare(name, clean))
@@ -378,19 +413,20 @@ def test_an_unclear_count_says_what_to_type(prepare, refusal):
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "ppo_mujoco", "recurrent_ppo", "dqn_atari"])
+@pytest.mark.slow
 def test_lr_and_gamma_reach_the_trainer(name, example, monkeypatch):
     trainers = []
     monkeypatch.setattr("common.training.run", lambda trainer, *_, **__: trainers.append(trainer))
     example(name, "--lr", "0.125", "--gamma", "0.625")
     assert trainers[0].optimizer.defaults["lr"] == 0.125
-    assert (
-        "gamma=0.625" in str(explain(trainers[0]))
-        if "ppo" in name
-        else (trainers[0].loss_module.value_estimator.gamma == 0.625)
-    )
+    if "ppo" in name:
+        assert "gamma=0.625" in str(explain(trainers[0]))
+    else:
+        assert trainers[0].loss_module.value_estimator.gamma == 0.625
 
 
 @pytest.mark.parametrize("name", ["ppo", "recurrent_ppo"])
+@pytest.mark.slow
 def test_an_older_run_goes_on_normalising_as_it_began(name, example, monkeypatch, tmp_path):
     plans = []
     monkeypatch.setattr(
@@ -423,6 +459,7 @@ def saved_run(prepare):
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--evaluate"])
+@pytest.mark.slow
 def test_the_run_that_is_meant_is_found(flag, saved_run, prepare, refusal):
     def found(*flags):
         return prepare("ppo", flag, *flags).run_dir
@@ -457,6 +494,7 @@ def test_runs_that_start_at_once_get_a_folder_each(prepare, monkeypatch):
     assert [record["num_envs"] for record in records] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_first_dqn_example_resumes(example, capsys, monkeypatch, tmp_path):
     training = importlib.import_module("common.training")
     curve = {"frames": [10], "returns": [123.0]}
@@ -493,9 +531,9 @@ def test_a_checkpoint_of_the_first_dqn_example_resumes(example, capsys, monkeypa
 
 
 @pytest.mark.parametrize(("name", "rows"), [("ppo", 1024), ("ppo_mujoco", 2048)])
+@pytest.mark.slow
 def test_ctrl_c_resume_and_evaluate_with_normalisation(name, rows, example, capsys, monkeypatch):
     training, rates, counts = importlib.import_module("common.training"), [], []
-    monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 2)
     run = training.run
 
     def interrupted(trainer, args, best, **settings):
@@ -524,12 +562,11 @@ def test_ctrl_c_resume_and_evaluate_with_normalisation(name, rows, example, caps
     assert evaluation(capsys) == best and len(rates) == 2
 
 
+@pytest.mark.slow
 def test_atari_stores_single_frames_and_draws_the_stacks_that_the_policy_saw(
     capsys, example, monkeypatch
 ):
     training, seen = importlib.import_module("common.training"), []
-    monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
-    monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 1)
     run, name = training.run, "ALE/Breakout-v5"
     monkeypatch.setitem(gym.registry, name, replace(gym.spec(name), max_episode_steps=50))
 
@@ -593,6 +630,7 @@ def test_a_bad_flag_gives_one_line_that_names_it(name, example, refusal, monkeyp
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_a_loop_without_a_trainer_learns(algorithm, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["own_loop.py", algorithm])

@@ -17,8 +17,9 @@ from tests import watch
 from torchrl_ext import EpisodeStatsHook, LoopCheckHook, TargetKLHook
 
 ROOT = Path(__file__).parents[1]
-CONFIGS, PAGE = ROOT / "examples/configs", (ROOT / "docs/hydra.md").read_text("utf-8")
-pytestmark = pytest.mark.filterwarnings("ignore:init_random_frames")
+CONFIGS = ROOT / "examples/configs"
+PAGE = (ROOT / "docs/hydra.md").read_text("utf-8")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:init_random_frames")]
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +31,8 @@ def elsewhere(monkeypatch, tmp_path):
 def build(name, *overrides, **parts):
     with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
         config = hydra.compose(name, ["trainer.progress_bar=false", *overrides])
-    parts.setdefault("hooks", [hydra.utils.instantiate(each) for each in config.trainer.hooks])
-    hooks = {type(each): each for each in parts["hooks"]}
+    parts.setdefault("hooks", [hydra.utils.instantiate(hook) for hook in config.trainer.hooks])
+    hooks = {type(hook): hook for hook in parts["hooks"]}
     return hydra.utils.instantiate(config.trainer, **parts), hooks
 
 
@@ -54,7 +55,12 @@ def largest_first_log_ratio(trainer):
 
 
 def test_ppo_collects_its_first_rollout_with_the_loss_s_weights():
-    trainer, hooks = build("ppo", "trainer.total_frames=2048", "trainer.num_epochs=4")
+    trainer, hooks = build(
+        "ppo",
+        "trainer.total_frames=1024",
+        "trainer.collector.frames_per_batch=512",
+        "trainer.num_epochs=2",
+    )
     assert largest_first_log_ratio(trainer) < 1e-6
     assert_nothing_found(hooks[LoopCheckHook])
     assert hooks[EpisodeStatsHook].returns == hooks[EpisodeStatsHook].lengths != []
@@ -94,11 +100,18 @@ def run(monkeypatch):
     """Run the program, and return its trainer. Without ``train`` it stops before it collects."""
     monkeypatch.syspath_prepend(ROOT / "examples")
     # Hydra's set-up of logging would outlast the test.
-    quiet, stock = ["hydra/job_logging=none", "hydra/hydra_logging=none"], Trainer.train
+    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+    stock_train = Trainer.train
 
     def run(arguments, train=True):
         trainers = []
-        monkeypatch.setattr(Trainer, "train", lambda x: trainers.append(x) or (train and stock(x)))
+
+        def note_and_train(trainer):
+            trainers.append(trainer)
+            if train:
+                stock_train(trainer)
+
+        monkeypatch.setattr(Trainer, "train", note_and_train)
         monkeypatch.setattr(sys, "argv", ["with_hydra.py", *shlex.split(arguments), *quiet])
         runpy.run_path(str(ROOT / "examples/with_hydra.py"), run_name="__main__")
         return trainers[0] if trainers else None
@@ -212,20 +225,21 @@ def test_typing_every_setting_s_default_changes_nothing(name, run, capsys):
 def test_the_page_s_commands_and_settings_build_trainers(run):
     commands = re.findall(r"^python examples/with_hydra.py (.*)", PAGE, re.M)
     settings = re.findall(r"\| `(.*=.*)` \|", PAGE)
-    for_dqn = [each for each in settings if each.startswith("schedule")]
-    for_ppo = [each for each in settings if each not in for_dqn]
+    for_dqn = [setting for setting in settings if setting.startswith("schedule")]
+    for_ppo = [setting for setting in settings if setting not in for_dqn]
     assert (len(commands), len(for_ppo), len(for_dqn)) == (3, 6, 1)
     dqn = run(" ".join([commands[1], *for_dqn]), train=False)
     ppo = run(" ".join([commands[2], *for_ppo]), train=False)
 
     assert (dqn.total_frames, dqn.collector.frames_per_batch) == (10_000, 4)
-    shapes = [tuple(each.shape) for each in ppo.loss_module.actor_network.parameters()]
+    shapes = [tuple(param.shape) for param in ppo.loss_module.actor_network.parameters()]
     assert shapes[::2] == [(128, 6), (128, 128), (3, 128)]  # Acrobot's sizes
     assert ppo.optimizer.defaults["lr"] == 3e-4 and Path("runs/first").is_dir()
 
 
 def test_the_page_s_snippets_run():
-    [program], [hooks] = (re.findall(rf"```{x}\n(.*?)```", PAGE, re.S) for x in ("python", "yaml"))
+    [program] = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    [hooks] = re.findall(r"```yaml\n(.*?)```", PAGE, re.S)
     config = OmegaConf.load(CONFIGS / "ppo.yaml")
     config.trainer.progress_bar = False
     Path("configs").mkdir()
@@ -233,7 +247,7 @@ def test_the_page_s_snippets_run():
     names = {}
     exec(program, names)
     assert names["trainer"].collected_frames == 1024
-    assert {int(each["step"]) for each in names["trainer"].optimizer.state.values()} == {40}
+    assert {int(state["step"]) for state in names["trainer"].optimizer.state.values()} == {40}
 
     _, limit = hydra.utils.instantiate(OmegaConf.create(hooks).trainer.hooks)
     assert isinstance(limit, TargetKLHook) and limit.target_kl == 0.02

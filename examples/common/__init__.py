@@ -2,5 +2,5 @@
 
 ``training`` is the entry point: it starts, resumes and reports a run. It uses ``flags`` for the
 command line, ``folders`` for the run's folder, ``evaluation`` for the best network, ``console``
-for progress, and ``results`` for what ``compare.py`` reads.
+to hide routine warnings, and ``results`` for what ``compare.py`` reads.
 """

@@ -20,7 +20,7 @@ from torchrl.record import TensorboardLogger
 from torchrl.trainers import Trainer
 
 from common import first_release
-from common.console import hide_routine_warnings, is_due, print_progress
+from common.console import hide_routine_warnings
 from common.environments import MakeGym, full_id
 from common.evaluation import Best, summary
 from common.flags import Args, fail
@@ -129,7 +129,7 @@ def log_settings(args: Args) -> dict[str, object]:
         "logger": TensorboardLogger(args.run_dir.name, log_dir=str(args.run_dir.parent)),
         "log_interval": 100,
         "enable_logging": False,
-        "progress_bar": sys.stderr.isatty(),
+        "progress_bar": sys.stderr.isatty(),  # without it, EpisodeStatsHook prints plain lines
     }
 
 
@@ -150,7 +150,6 @@ def run(trainer: Trainer, args: Args, best: Best) -> None:
         earlier = first_release.register_and_load(trainer, stats, best, args.run_dir)
         print(explain(trainer), flush=True)
         clock = time_and_validate(trainer, args.run_dir, best, args.validate_every)
-        print_progress(trainer, stats)
         trainer.train()  # Ctrl-C ends the rollout, and saves
     except (ValueError, CheckpointError) as error:
         if trainer.collected_frames or not args.resume:  # it is not the load that has failed
@@ -179,13 +178,15 @@ def time_and_validate(trainer: Trainer, run_dir: Path, best: Best, every: int) -
     """Validate every so many transitions, and return a clock that times all the rest."""
     clock = Clock(run_dir, trainer.total_frames)
 
-    def after_rollout() -> None:
-        clock.tick(trainer.collected_frames)
-        if is_due(trainer, every):
+    def time_and_validate_rollout() -> None:
+        frames = trainer.collected_frames
+        clock.tick(frames)
+        before = frames - trainer.collector.requested_frames_per_batch
+        if frames // every > before // every:
             with clock.paused():
-                best.validate(trainer.collected_frames)
+                best.validate(frames)
 
-    trainer.register_op("post_steps", after_rollout)
+    trainer.register_op("post_steps", time_and_validate_rollout)
     return clock
 
 
