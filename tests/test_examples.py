@@ -40,9 +40,10 @@ def example(monkeypatch, tmp_path):
     monkeypatch.setattr(Trainer, "train", checked)
     monkeypatch.syspath_prepend(ROOT / "examples")
 
-    def run(name, *args, evaluation_episodes=2, **constants):
-        monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
-        monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", evaluation_episodes)
+    def run(name, *args, few_episodes=True, **constants):
+        if few_episodes:
+            monkeypatch.setattr("common.evaluation.VALIDATION_EPISODES", 1)
+            monkeypatch.setattr("common.evaluation.EVALUATION_EPISODES", 2)
         monkeypatch.setattr(sys, "argv", [f"{name}.py", "--log-dir", str(tmp_path), *args])
         main = runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]
         assert constants.keys() <= main.__globals__.keys()
@@ -71,7 +72,7 @@ def learnt(example, capsys):
     """Run an example, validating only at its end, and return its last network's mean return."""
 
     def learnt(name, *args, **constants):
-        example(name, *args, "--validate-every", "1e6", evaluation_episodes=20, **constants)
+        example(name, *args, "--validate-every", "1e6", few_episodes=False, **constants)
         return evaluation(capsys, of="last network's")
 
     return learnt
@@ -112,7 +113,8 @@ def test_the_stock_parts_are_one_flag_away(name, example, capsys, monkeypatch):
     assert "Evaluation return" in output.out
     # Off a terminal there is no bar, but plain lines, and nothing else.
     lines = output.err.splitlines()
-    assert lines and all(re.match(r"[\d,]+ of [\d,]+ ", line) for line in lines)
+    assert all(re.match(r"[\d,]+ of [\d,]+ ", line) for line in lines)
+    assert lines or name == "sac"  # which has not ended an episode yet
 
 
 @pytest.mark.slow
@@ -135,24 +137,17 @@ def test_a_seed_repeats_its_run(ppo, capsys):
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 @pytest.mark.slow
-def test_the_recurrent_example_learns_what_needs_memory(learnt):
-    # With --feed-forward, the same run ends at FF.
-    assert learnt("recurrent_ppo", "--total-frames", "40000") > 100
+def test_memory_beats_a_feed_forward_policy(learnt):
+    train = partial(learnt, "recurrent_ppo", "--total-frames", "40000")
+    assert train() > 2 * train("--feed-forward")
 
 
-@pytest.mark.parametrize(
-    ("flags", "folder"),
-    [
-        ("--advantages rollout", "GRU_rollout_0"),
-        ("--advantages in-loss", "GRU_in-loss_0"),
-        ("--feed-forward", "feed-forward_epoch_0"),
-    ],
-)
+@pytest.mark.parametrize("mode", ["rollout", "in-loss"])
 @pytest.mark.slow
-def test_the_recurrent_example_s_other_modes(flags, folder, example, tmp_path):
+def test_the_recurrent_example_s_other_modes(mode, example, tmp_path):
     sizes = {"FRAMES_PER_BATCH": 256, "NUM_ENVS": 2, "EPOCHS": 1}
-    example("recurrent_ppo", *flags.split(), "--total-frames", "1", **sizes)
-    assert imread(tmp_path / folder / "learning_curve.png").std() > 0
+    example("recurrent_ppo", "--advantages", mode, "--total-frames", "1", **sizes)
+    assert imread(tmp_path / f"GRU_{mode}_0/learning_curve.png").std() > 0
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -167,7 +162,7 @@ def test_the_agents_learn_to_meet(mode, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_dqn_learns_in_a_fifth_of_its_run(example, capsys):
-    example("dqn", "--total-frames", "10000", evaluation_episodes=20)
+    example("dqn", "--total-frames", "10000", few_episodes=False)
     assert evaluation(capsys) > 66  # three times a random policy's return
 
 
