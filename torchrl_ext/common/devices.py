@@ -1,4 +1,8 @@
-"""Ask a device what it can do. Nothing else in the package knows one accelerator from another."""
+"""Ask a device what it can do. Nothing else in the package knows one accelerator from another.
+
+This covers where a module is, random generators, TF32, autocast and CUDA graphs. A device is asked
+through ``torch.get_device_module``, so any that has CUDA's interface is treated like CUDA.
+"""
 
 import contextlib
 import functools
@@ -19,18 +23,20 @@ _CONVOLUTIONS = (
 
 
 def accelerator_of(module: object) -> torch.device | None:
-    """Where all of a module's weights are, if that is one place other than the CPU."""
-    places = {x.device for x in module.parameters()} if isinstance(module, nn.Module) else set()
+    """Where all of a module's parameters are, if that is one place other than the CPU."""
+    if not isinstance(module, nn.Module):
+        return None
+    places = {param.device for param in module.parameters()}
     only = places.pop() if len(places) == 1 else CPU
     return None if only.type in ("cpu", "meta") else only
 
 
 def moved(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
-    """``data`` itself if it is all there already: ``to`` is slow even when it moves nothing."""
+    """``data`` on ``device``, or itself if it is there: ``to`` is slow even if it moves nothing."""
     if device is None or data.device == device:
         return data
-    there = all(getattr(x, "device", None) in (device, None) for x in data.values(True, True))
-    return data if there else data.to(device)
+    places = {getattr(value, "device", None) for value in data.values(True, True)}
+    return data if places <= {device, None} else data.to(device)
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -39,6 +45,7 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def has_fused_adam(device: torch.device) -> bool:
+    """Whether torch's fused kernel for Adam runs there."""
     return device.type == "cpu" or has_graphs(device)
 
 
@@ -51,20 +58,27 @@ def uses_tf32(device: torch.device, network: nn.Module) -> bool:
     """Whether the network's float32 products keep only a half-precision float's digits there."""
     if not (has_graphs(device) and _module(device).is_tf32_supported()):
         return False
-    matmul, convolution, recurrence = (each == "tf32" for each in _precisions())
-    kinds = _CONVOLUTIONS * convolution + (nn.RNNBase,) * recurrence
-    by_cudnn = any(isinstance(part, kinds) for part in network.modules())
-    return matmul or (by_cudnn and torch.backends.cudnn.enabled)
+    matmul, convolution, recurrence = _precisions()
+    if matmul == "tf32":
+        return True
+    kinds: tuple[type, ...] = ()
+    if convolution == "tf32":
+        kinds += _CONVOLUTIONS
+    if recurrence == "tf32":
+        kinds += (nn.RNNBase,)
+    return torch.backends.cudnn.enabled and any(
+        isinstance(part, kinds) for part in network.modules()
+    )
 
 
 def graph_settings() -> tuple[str, ...]:
-    """What a graph freezes, with the kernels that it chose."""
+    """The settings that a CUDA graph freezes, since they choose its kernels."""
     return _precisions() if _has_a_gpu() else ()
 
 
 @functools.cache
 def _has_a_gpu() -> bool:
-    return len(_kinds()) > 1 and torch.get_device_module(_kinds()[0]).device_count() > 0
+    return any(torch.get_device_module(kind).device_count() for kind in _device_types()[:-1])
 
 
 def _precisions() -> tuple[str, str, str]:
@@ -75,17 +89,17 @@ def _precisions() -> tuple[str, str, str]:
 
 def ambient_autocast() -> tuple[str, torch.dtype] | None:
     """The device type and the float type of an ``autocast`` block around the caller."""
-    for kind in _kinds():
+    for kind in _device_types():
         if torch.is_autocast_enabled(kind):
             return kind, torch.get_autocast_dtype(kind)
     return None
 
 
 @functools.cache
-def _kinds() -> list[str]:
-    return [
-        each.type for each in (torch.accelerator.current_accelerator(), CPU) if each is not None
-    ]
+def _device_types() -> list[str]:
+    """The accelerator that torch was built for, if any, and then the CPU."""
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu"] if accelerator is None else [accelerator.type, "cpu"]
 
 
 def generator_state(device: torch.device) -> Tensor:
@@ -131,7 +145,8 @@ def _capture(device: torch.device, calls: Sequence[Callable[[], object]]) -> Cal
     # Not torch.cuda.graph: its stream belongs to whichever GPU was current when it was first used,
     # and after a failure it leaves that stream selected.
     module = _module(device)
-    graph, usual, own = module.CUDAGraph(), module.current_stream(device), module.Stream(device)
+    graph = module.CUDAGraph()
+    usual, own = module.current_stream(device), module.Stream(device)
     own.wait_stream(usual)
     with module.device(device), module.stream(own):
         try:
@@ -150,6 +165,7 @@ def _capture(device: torch.device, calls: Sequence[Callable[[], object]]) -> Cal
 
 
 def warn_of_no_graph(what: str, error: RuntimeError) -> None:
+    """Say that ``what`` goes on without a graph, since its capture raised ``error``."""
     cause = str(error).partition("\n")[0]
     warn(f"{what} runs without a CUDA graph, and so more slowly, because capture failed: {cause}")
 

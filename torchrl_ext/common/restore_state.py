@@ -1,4 +1,8 @@
-"""Run a policy and leave no trace: not in its statistics, and not in the random state."""
+"""Run a policy and leave no trace: not in its statistics, and not in the random state.
+
+Checks and collectors call a user's networks to see what they do. With these two context managers
+around such a call, a seeded run is the same with them as without.
+"""
 
 import contextlib
 import random
@@ -14,18 +18,20 @@ from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl_ext.common.devices import CPU, random_state
 from torchrl_ext.common.origins import TORCH, TORCHRL, is_library_code
 
-# What every module has: its hooks, submodules and weights. Its buffers are looked at.
+# What every module has: its hooks, submodules and parameters. Its buffers are looked at.
 _MACHINERY = frozenset(vars(nn.Module())) - {"_buffers"}
 _PLAIN = frozenset({bool, int, float, str, tuple, type(None)})
 _NOT_HELPERS = (nn.Module, type, TensorSpec, ReplayBuffer)
 # Python's other classes, such as SimpleNamespace, may well hold a policy's state.
 _LIBRARIES = (TORCH - TORCHRL) | {"builtins", "functools"}
+# Enough for a list in a helper object, and it keeps the walk short and free of cycles.
+_MAX_DEPTH = 2
 
 
 @contextlib.contextmanager
 def same_random_state(module: nn.Module) -> Iterator[None]:
     """Put back the generators of Python, NumPy, torch and the module's accelerators."""
-    devices = {CPU, *(weight.device for weight in module.parameters() if not weight.is_meta)}
+    devices = {CPU, *(param.device for param in module.parameters() if not param.is_meta)}
     python, numpy, put_back = random.getstate(), np.random.get_state(), random_state(devices)
     try:
         yield
@@ -38,7 +44,7 @@ def same_random_state(module: nn.Module) -> Iterator[None]:
 class SameState:
     """Puts back what a forward pass can change in a module.
 
-    That is its buffers, frozen weights and attributes, and those of the helper objects that it
+    That is its buffers, frozen parameters and attributes, and those of the helper objects that it
     holds. A deep copy would cover more, but costs as much as several updates.
     """
 
@@ -54,9 +60,9 @@ class SameState:
             self._containers.append((attributes, attributes.copy()))
             for name, value in attributes.items():
                 if type(value) not in _PLAIN and name not in _MACHINERY:
-                    self._note(value, depth=2)
-        for weight in self._module.parameters():
-            self._note(weight, depth=0)
+                    self._note(value, _MAX_DEPTH)
+        for param in self._module.parameters():
+            self._note(param, depth=0)
 
     def __exit__(self, *error: object) -> None:
         for container, saved in self._containers:
@@ -74,6 +80,7 @@ class SameState:
             generator.set_state(state)
 
     def _note(self, value: object, depth: int) -> None:
+        """Save ``value`` if it can change in place. Look ``depth`` containers deep into it."""
         if isinstance(value, Tensor):
             if not (value.requires_grad or value.is_meta or nn.parameter.is_lazy(value)):
                 self._arrays.append((value, value.clone()))
@@ -84,17 +91,18 @@ class SameState:
         elif isinstance(value, TensorDictBase):
             for leaf in value.values(True, True):
                 self._note(leaf, 0)
-        elif not depth:
-            return
-        elif type(value) is dict or type(value) is list:
-            self._containers.append((value, value.copy()))
-            for item in value.values() if isinstance(value, dict) else value:
+        elif depth:
+            self._note_container(vars(value) if _is_helper(value) else value, depth)
+
+    def _note_container(self, container: Any, depth: int) -> None:
+        if type(container) in (dict, list):
+            self._containers.append((container, container.copy()))
+            for item in container.values() if isinstance(container, dict) else container:
                 if type(item) not in _PLAIN:
                     self._note(item, depth - 1)
-        elif _is_helper(value):
-            self._note(vars(value), depth)
 
 
 def _is_helper(value: object) -> bool:
-    own = not isinstance(value, _NOT_HELPERS) and hasattr(value, "__dict__")
-    return own and not is_library_code(type(value), _LIBRARIES)
+    """Whether it is a plain object that may hold a policy's state, such as a running mean."""
+    is_plain = not isinstance(value, _NOT_HELPERS) and hasattr(value, "__dict__")
+    return is_plain and not is_library_code(type(value), _LIBRARIES)

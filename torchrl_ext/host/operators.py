@@ -41,7 +41,8 @@ READ_THE_FORM = (
 _Key = torch._C.DispatchKey
 
 
-def _has_kernel(op: object, key: torch._C.DispatchKey) -> bool:
+def _has_kernel(op: Operator, key: torch._C.DispatchKey) -> bool:
+    """A dispatch mode also gets control flow such as ``torch.cond``, which has no kernels."""
     is_dispatched = isinstance(op, Operator) and torch._C._dispatch_has_kernel(op.name())
     return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 

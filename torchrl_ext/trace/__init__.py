@@ -14,7 +14,8 @@ How a call is traced
    each step's quickest call, and ``tape`` keeps that only if it gives the operator's own numbers
    (``trial``). The whole tape then has to repeat the recorded call.
 4. On a GPU, the tape is captured as CUDA graphs. On the CPU, ``native`` compiles it after 128
-   replays, or at once if it trains a convolution. That takes under a second and about 70 MB.
+   replays, a large update after 16, and one with a convolution at once. That takes under a second
+   and about 70 MB.
 5. ``recording`` checks some replays against the eager call, in case something escapes the watch.
 
 An error, a warning or a difference at any stage means the next plainer way: machine code, then the

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchrl_ext.host.operators import CONVERT, READ_VERSION, Named, storage_beneath
-from torchrl_ext.trace.nested import map_nested
+from torchrl_ext.trace.nested import tensors_in
 
 if TYPE_CHECKING:
     from torchrl_ext.trace.recorder import Operation, Recorder
@@ -45,7 +45,10 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Escapes(TorchFunctionMode):
-    """Tells ``recorder`` of each torch function that a tensor escapes through."""
+    """While it is on, it has ``recorder`` refuse the call if a tensor escapes through a function.
+
+    A tensor is accounted for if a recorded operator reads it, or if the function hands it back.
+    """
 
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
@@ -63,13 +66,13 @@ class Escapes(TorchFunctionMode):
                 return _REDISPATCH(func, types, args, kwargs)
         if recorder.paused or recorder.problem or _reads_no_numbers(func, args):
             return func(*args, **kwargs)
-        # Given the number of classes, one_hot reads its indices only to check their range.
-        classes = [*args[1:], *kwargs.values(), -1][0] if func is nn.functional.one_hot else -1
-        recorder.only_checking, first = bool(classes != -1), len(recorder.steps)
-        given = _storages([args[func in _READ_THE_FORM_OF_SELF :], kwargs])
+        first_step = len(recorder.steps)
+        read_args = args[1:] if func in _READ_THE_FORM_OF_SELF else args
+        given = _storages([read_args, kwargs])
+        recorder.only_checking = _only_checks_its_range(func, args, kwargs)
         result = func(*args, **kwargs)
         recorder.only_checking = False
-        if func in _WRITE_UNSEEN or _unaccounted(given, recorder.steps[first:], result):
+        if func in _WRITE_UNSEEN or _unaccounted(given, recorder.steps[first_step:], result):
             recorder.refuse(
                 f"it uses {_name_of(func)}",
                 "That takes a tensor past torch's operators. Keep its numbers in tensors, and join "
@@ -78,7 +81,16 @@ class Escapes(TorchFunctionMode):
         return result
 
 
+def _only_checks_its_range(func: object, args: Sequence[object], kwargs: Named) -> bool:
+    """Given the number of classes, ``one_hot`` reads its indices only to validate them."""
+    if func is not nn.functional.one_hot:
+        return False
+    classes, *_ = *args[1:], kwargs.get("num_classes", -1)
+    return classes != -1
+
+
 def _reads_no_numbers(func: Callable[..., object], args: Sequence[object]) -> bool:
+    """Whether it is known to leave the contents of its tensors alone."""
     if func == _SET_DATA:  # x.data *= 2 ends by giving x the memory that it has
         return len(_storages(args)) == 1 and Tensor.is_set_to(*args)  # type: ignore[arg-type]
     is_property = getattr(func, "__name__", None) in ("__get__", "__set__")
@@ -89,16 +101,15 @@ def _unaccounted(given: dict[int, object], steps: Sequence["Operation"], result:
     """Whether some memory that a function had was neither read by an operator nor handed back."""
     # A conversion passes the duty on: tolist() copies to the CPU, and then reads the copy.
     copies = [step.made[0].storage for step in steps if step.op is CONVERT.default]
-    held = {*given, *map(id, filter(len, copies))}
-    read = {view.memory for step in steps for view in step.reads}
+    held = {*given, *(id(copy) for copy in copies if copy.nbytes())}
+    read = {ref.memory for step in steps for ref in step.reads}
     return bool(held - read - _storages(result).keys())
 
 
 def _storages(value: object) -> dict[int, object]:
     """The memory of the tensors in ``value``, by its ``id``."""
-    tensors: list[Tensor] = []
-    map_nested(Tensor, tensors.append, value)
-    return {id(storage): storage for storage in filter(None, map(storage_beneath, tensors))}
+    storages = map(storage_beneath, tensors_in(value))
+    return {id(storage): storage for storage in storages if storage}
 
 
 def _name_of(func: Callable[..., object]) -> str:

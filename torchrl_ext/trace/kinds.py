@@ -1,4 +1,8 @@
-"""The kinds of values and code whose state can be watched. All others cannot."""
+"""The kinds of values and code whose state can be watched. All others cannot.
+
+``reachable`` consults these tables as it walks. They list what is known to be safe, so a type or a
+module that nobody has thought of makes a call run eagerly, and never gives a wrong result.
+"""
 
 import collections
 import decimal
@@ -29,6 +33,8 @@ UNCHANGING = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, type(vars(collections.namedtuple("Pair", "x y"))["x"])),
 )
+"""Values that never change, and refer to nothing that does."""
+
 LIST_ITERATOR: type = type(iter([]))
 SEQUENCES = (list, set, collections.deque, tuple, frozenset)
 FIELDS: dict[type, tuple[str, ...]] = {
@@ -42,7 +48,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
 }
 """Where types that are written in C keep what they refer to, for good."""
 
-_NATIVE = {
+# The types that are written in C, and whose whole state their items or FIELDS show.
+_TRANSPARENT = {
     *(object, bool, int, float, complex, str, bytes, *SEQUENCES, *FIELDS),
     *(dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType),
     *(types.SimpleNamespace, torch.Size, weakref.ref),
@@ -86,40 +93,43 @@ def is_system(module: str | None) -> bool:
 def hides_state(cls: type) -> bool:
     """Whether an instance may hold more than its items, attributes and slots show."""
     return any(
-        base not in _NATIVE and (is_system(base.__module__) or _is_written_in_c(base))
+        base not in _TRANSPARENT and (is_system(base.__module__) or _is_written_in_c(base))
         for base in cls.__mro__
     )
 
 
 def _is_written_in_c(cls: type) -> bool:
-    kinds = (types.WrapperDescriptorType, types.MethodDescriptorType)
-    methods = [each for each in vars(cls).values() if isinstance(each, kinds)]
-    return cls.__module__ != "typing" and any(each.__objclass__ is cls for each in methods)
+    c_methods = (types.WrapperDescriptorType, types.MethodDescriptorType)
+    owners = {entry.__objclass__ for entry in vars(cls).values() if isinstance(entry, c_methods)}
+    return cls in owners and cls.__module__ != "typing"
 
 
 class Names(NamedTuple):
-    """What a piece of code can look up."""
+    """What a piece of code can look up: global variables, modules, and attributes of anything."""
 
-    variables: frozenset[str]
-    imports: frozenset[str]
+    variables: set[str]
+    imports: set[str]
     attributes: frozenset[str]
 
 
 def names_in(code: types.CodeType) -> Names:
-    steps = list(dis.get_instructions(code))
-    variables, imports = (
-        frozenset(step.argval for step in steps if step.opname in kinds)
-        for kinds in (("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"), ("IMPORT_NAME",))
-    )
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            found = names_in(inner)
-            variables, imports = variables | found.variables, imports | found.imports
-    return Names(variables, imports, attributes_in(code))
+    """The names that ``code`` uses, with those of the functions that it defines."""
+    names = Names(set(), set(), attributes_in(code))
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
+            names.variables.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            names.imports.add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner = names_in(constant)
+            names.variables.update(inner.variables)
+            names.imports.update(inner.imports)
+    return names
 
 
 def attributes_in(code: types.CodeType) -> frozenset[str]:
-    """Strings count too, since ``getattr`` and ``match`` take them."""
+    """The attributes that it can name. Strings count, since ``getattr`` and ``match`` take them."""
     return frozenset(code.co_names).union(*map(_strings_in, code.co_consts))
 
 

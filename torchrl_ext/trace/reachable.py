@@ -1,13 +1,18 @@
-"""Find all the Python state that a call of a module can read, or refuse what cannot be watched."""
+"""Find all the Python state that a call of a module can read, or refuse what cannot be watched.
+
+This walks the object graph from the module, through attributes, containers, classes, closures and
+the globals that code names. It has to account for everything, so a value of an unknown kind makes
+the call untraceable: ``kinds`` lists the known ones. ``state`` watches what is found.
+"""
 
 import operator
 import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,15 +27,16 @@ from torchrl_ext.host.tensordicts import entries_of
 from torchrl_ext.trace import kinds
 from torchrl_ext.trace.recorder import Untraceable
 
-Parts = Iterator[tuple[str, object]]
-"""Values, each with the path by which a user would find it."""
+Member = TypeVar("Member")
 
-Kept = TypeVar("Kept")
+# Beyond this many values, looking would cost more than a tape saves. So many elements of an array
+# count as one value.
+MAX_VALUES, ELEMENTS_PER_VALUE = 100_000, 16
 
-_LIMIT = 100_000  # values; beyond that, looking would cost more than a tape saves
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NOT_IN_A_CALL = _CONSTRUCTORS | {"__repr__", "__del__", "__init_subclass__", "_abc_impl"}
 _NOT_IN_A_CALL |= {"__annotate__", "__annotate_func__"}  # lazy annotations, from Python 3.14 on
+# Code that uses one of these may read any attribute.
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
     | {"asdict", "astuple", "getmembers"}
@@ -39,21 +45,37 @@ _ADVICE = {VecNorm: "Use VecNormV2 in its place"}
 _USUAL_ADVICE = "Keep such state in tensors or plain attributes, and draw random numbers with torch"
 
 
-class _Space(NamedTuple):
+class _Namespace(NamedTuple):
     """The entries of a user's object, class or Python module, which are followed by name."""
 
     path: str
     entries: Mapping[str, object]
     done: set[str]
+    """The names that have been followed, or are never to be."""
     cls: type | None = None
 
 
-class Reach:
-    """Every place from which the code of ``roots`` can read, by its path.
+class ReachableState:
+    """Every place from which the code of ``roots`` can read.
 
     The attributes of a library's object are all followed. Of a user's object, class or Python
-    module, only those are that some code names. So neither a data set beside the networks nor a
-    method that saves to a file counts against a call.
+    module, only those are that some code names. So the loss may be a method of an agent that also
+    holds a data set, an environment or a step counter, and has a method that saves to a file.
+
+    Args:
+        roots: Where to start, each under the name that its paths begin with.
+
+    Attributes:
+        attributes: Mappings, such as an object's ``__dict__``, whose values it can read.
+        containers: Collections whose items it can read.
+        variables: For each single variable that it can read, a function that reads it.
+        objects: The instances that have a ``__dict__``.
+        tensors: The dense tensors.
+        arrays: The NumPy arrays.
+        named: The attributes that the user's code names.
+
+    Raises:
+        Untraceable: If it finds something that cannot be watched.
     """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
@@ -64,28 +86,28 @@ class Reach:
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.named: set[str] = set()
-        """The attributes that the user's code names."""
         self._paths: dict[int, str] = {}
+        self._queue: deque[tuple[str, object]] = deque()
         self._seen: dict[int, object] = {}
-        self._classes: dict[type, list[str]] = {}
-        self._spaces: list[_Space] = []
+        self._size = 0
+        self._slots: dict[type, list[str]] = {}
+        """For each class that has been visited, the slots of its instances."""
+        self._namespaces: list[_Namespace] = []
         self._known_to_libraries: set[type] = set()
         """The classes whose instances a library's code may look into."""
         self._named_by_libraries: set[str] = set()
-        self._unread: list[type] = []
-        self._size, self._has_a_transform = 0, False
-        for root in roots.items():  # in turn, so that a value is named after the first that has it
-            self._walk(deque([root]))
-        if self._has_a_transform and self.named & ENVIRONMENT:
+        self._unread_classes: list[type] = []
+        """The libraries' classes whose names are not among those yet. Reading them is slow."""
+        for path, root in roots.items():  # in turn, so a value is named after the first that has it
+            self._follow(path, root)
+            self._walk()
+        has_a_transform = any(isinstance(value, Transform) for value in self.objects)
+        if has_a_transform and self.named & ENVIRONMENT:
             raise Untraceable("your code uses a transform's environment, which is not watched")
 
-    def path_of(self, kept: object) -> str:
-        """Where a user finds a member of one of the lists above."""
-        return self._paths[id(kept)]
-
-    def _keep(self, group: list[Kept], path: str, value: Kept) -> None:
-        group.append(value)
-        self._paths.setdefault(id(value), path)
+    def path_of(self, member: object) -> str:
+        """Where a user finds a member of one of the lists, such as ``loss.critic.weight``."""
+        return self._paths[id(member)]
 
     def describe(self, path: str) -> str:
         """Add the class of the object that holds it, since a path may have only numbers."""
@@ -95,8 +117,8 @@ class Reach:
     def _owner(self, path: str) -> type | None:
         """The class of the innermost torch module or object of the user's on the way to it."""
         for value in reversed(self.objects):
-            is_familiar = isinstance(value, nn.Module) or _is_own(type(value))
-            if path.startswith(f"{self.path_of(value)}.") and is_familiar:
+            is_familiar = isinstance(value, nn.Module) or _is_user_class(type(value))
+            if is_familiar and path.startswith(f"{self.path_of(value)}."):
                 return type(value)
         return None
 
@@ -108,216 +130,255 @@ class Reach:
             f"{path} is {what}, which cannot be watched for changes{whose}. {advice}"
         )
 
-    def _walk(self, queue: deque[tuple[str, object]]) -> None:
-        while queue:
-            path, value = queue.popleft()
+    def _walk(self) -> None:
+        """Visit breadth first, so that each value gets its shortest path."""
+        while self._queue:
+            path, value = self._queue.popleft()
             if type(value) not in kinds.PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                queue.extend(self._parts(path, value))
-            self._size += 1
-            if self._size + len(queue) > _LIMIT:
-                raise self._unwatchable(path, "part of too much data")
-            if not queue:
-                queue.extend(self._named_entries())
+                self._visit(path, value)
+            if not self._queue:
+                self._follow_named_entries()
 
-    def _parts(self, path: str, value: object) -> Parts:
+    def _follow(self, path: str, value: object, size: int = 1) -> None:
+        """Visit ``value`` later. It counts as ``size`` values."""
+        self._queue.append((path, value))
+        self._size += size
+        if self._size > MAX_VALUES:
+            raise self._unwatchable(path, "part of too much data")
+
+    def _watch(self, group: list[Member], path: str, member: Member) -> None:
+        group.append(member)
+        self._paths.setdefault(id(member), path)
+
+    def _watch_variable(self, path: str, read: Callable[[], object]) -> None:
+        self._watch(self.variables, path, read)
+        self._follow(path, read())
+
+    def _watch_attributes(self, path: str, space: Mapping[str, object]) -> None:
+        if id(space) not in self._seen:
+            self._seen[id(space)] = space
+            self._watch(self.attributes, path, space)
+            for name, entry in space.items():
+                self._follow(f"{path}.{name}", entry)
+
+    def _visit(self, path: str, value: object) -> None:
         if is_compiled(value):
             raise Untraceable(f"{path} is compiled with torch.compile")
         if isinstance(value, type):
-            if issubclass(value, kinds.GENERATORS):
-                raise self._unwatchable(path, "a class of random generators")
-            self._known_to_libraries.update(value.__mro__)  # its instances may go anywhere
-            yield from self._class(value)
-            for base in (each for each in value.__mro__ if _is_own(each)):
-                yield from _some(base.__name__, vars(base), _CONSTRUCTORS)
+            self._visit_class_as_value(path, value)
         elif isinstance(value, types.ModuleType):
-            self._module(path, value)
+            self._visit_module(path, value)
         elif isinstance(value, types.FunctionType):
-            yield from self._function(path, value)
+            self._visit_function(path, value)
         elif isinstance(value, types.BuiltinFunctionType):
-            yield from self._builtin(path, value)
-        elif type(value) in (np.ndarray, np.memmap) and isinstance(value, np.ndarray):
-            if value.dtype.hasobject:
-                raise self._unwatchable(path, "an array of objects")
-            self._keep(self.arrays, path, value)
-            self._size += value.size // 16
+            self._visit_builtin(path, value)
+        elif type(value) in (np.ndarray, np.memmap):
+            self._visit_array(path, cast(np.ndarray, value))
         elif isinstance(value, Tensor):
-            if _is_own(type(value)):
-                raise self._unwatchable(path, f"a {type(value).__name__}")
-            if value.layout is torch.strided and not nn.parameter.is_lazy(value):
-                self._keep(self.tensors, path, value)
-            yield from self._attributes(path, vars(value))
+            self._visit_tensor(path, value)
         elif type(value) is kinds.LIST_ITERATOR:  # TorchRL's MLP and ConvNet keep some
-            yield self._variable(path, partial(operator.length_hint, value))
-            yield path, value.__reduce__()[1]
+            self._watch_variable(path, partial(operator.length_hint, value))
+            self._follow(path, value.__reduce__()[1])
         elif (entries := entries_of(value)) is not None:
-            yield from self._attributes(path, entries)
+            self._watch_attributes(path, entries)
         elif isinstance(value, operator.attrgetter):
             self.named.add("attrgetter")
         elif not isinstance(value, kinds.UNCHANGING):
-            yield from self._object(path, value)
+            self._visit_instance(path, value)
 
-    def _object(self, path: str, value: object) -> Parts:
+    def _visit_array(self, path: str, array: np.ndarray) -> None:
+        if array.dtype.hasobject:
+            raise self._unwatchable(path, "an array of objects")
+        self._watch(self.arrays, path, array)
+        self._follow(path, None, size=array.size // ELEMENTS_PER_VALUE)
+
+    def _visit_tensor(self, path: str, tensor: Tensor) -> None:
+        if _is_user_class(type(tensor)):
+            raise self._unwatchable(path, f"a {type(tensor).__name__}")
+        if tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor):
+            self._watch(self.tensors, path, tensor)
+        self._watch_attributes(path, vars(tensor))
+
+    def _visit_instance(self, path: str, value: object) -> None:
         cls = type(value)
-        if isinstance(value, Transform):
-            self._has_a_transform = True
-            if not only_computes(value):
-                raise Untraceable(f"{path}, a {cls.__name__}, does more than compute")
-        if cls not in self._classes:
-            if kinds.hides_state(cls):
-                what = "cache" if cls is kinds.CACHE else f"{cls.__module__}.{cls.__name__}"
-                raise self._unwatchable(path, f"a {what}")
-            yield from self._class(cls)
-        for name in self._classes[cls]:
-            yield self._variable(f"{path}.{name}", partial(getattr, value, name, None))
-        for name in (name for base in cls.__mro__ for name in kinds.FIELDS.get(base, ())):
-            yield f"{path}.{name}", getattr(value, name)
+        if isinstance(value, Transform) and not only_computes(value):
+            raise Untraceable(f"{path}, a {cls.__name__}, does more than compute")
+        if cls not in self._slots and kinds.hides_state(cls):
+            what = "cache" if cls is kinds.CACHE else f"{cls.__module__}.{cls.__name__}"
+            raise self._unwatchable(path, f"a {what}")
+        self._visit_class(cls)
+        for name in self._slots[cls]:
+            self._watch_variable(f"{path}.{name}", partial(getattr, value, name, None))
+        for base in cls.__mro__:
+            for name in kinds.FIELDS.get(base, ()):
+                self._follow(f"{path}.{name}", getattr(value, name))
+        self._visit_items(path, value)
+        if cls.__dictoffset__ and cls is not OrderedDict:
+            self._watch(self.objects, path, value)
+            for members in members_of(value):
+                self._watch_attributes(path, members)
+            self._visit_instance_dict(path, value)
+
+    def _visit_items(self, path: str, value: object) -> None:
         if isinstance(value, weakref.ref):
-            yield path, value()
+            self._follow(path, value())
         elif isinstance(value, (dict, types.MappingProxyType)):
-            self._keep(self.containers, path, value)
+            self._watch(self.containers, path, value)
             if value:  # an empty one is watched for that alone, which is quicker
-                self._keep(self.containers, path, value.values())
+                self._watch(self.containers, path, value.values())
             for key, entry in value.items():
-                yield from ((f"a key of {path}", key), (f"{path}[{key!r}]", entry))
+                self._follow(f"a key of {path}", key)
+                self._follow(f"{path}[{key!r}]", entry)
         elif isinstance(value, kinds.SEQUENCES):
             if not isinstance(value, (tuple, frozenset)):
-                self._keep(self.containers, path, value)
-            yield from ((f"{path}[{index}]", entry) for index, entry in enumerate(value))
-        if cls.__dictoffset__ and cls is not OrderedDict:
-            self._keep(self.objects, path, value)
-            for members in members_of(value):
-                yield from self._attributes(path, members)
-            yield from self._own_attributes(path, value)
+                self._watch(self.containers, path, value)
+            for index, entry in enumerate(value):
+                self._follow(f"{path}[{index}]", entry)
 
-    def _own_attributes(self, path: str, value: object) -> Parts:
+    def _visit_instance_dict(self, path: str, value: object) -> None:
         cls, space, unread = type(value), vars(value), unread_attributes(value)
         if cls in self._known_to_libraries:
-            self._known_to_libraries.update(*map(_bases_of, space.values()))
-        if not (unread or _is_own(cls)):
-            yield from self._attributes(path, space)
-            return
-        self._keep(self.containers, path, space)  # for its keys
-        if _is_own(cls):
-            self._spaces.append(_Space(path, space, set(unread), cls))
-            return
-        for name in sorted(space.keys() - unread):
-            yield self._variable(f"{path}.{name}", partial(space.get, name))
+            for entry in space.values():
+                self._known_to_libraries.update(type(entry).__mro__)
+        if _is_user_class(cls):
+            self._watch(self.containers, path, space)  # for its keys
+            self._namespaces.append(_Namespace(path, space, set(unread), cls))
+        elif unread:
+            self._watch(self.containers, path, space)
+            for name in sorted(space.keys() - unread):
+                self._watch_variable(f"{path}.{name}", partial(space.get, name))
+            self._visit_interpolation(path, value)
+        else:
+            self._watch_attributes(path, space)
+
+    def _visit_interpolation(self, path: str, value: object) -> None:
+        """A part of a Hydra config such as ``${gamma}`` may read any other part."""
         if found := interpolation_in(value):
-            if ":" in found[0]:
-                raise self._unwatchable(path, f"the result of {found[0]}")
-            yield f"the config of {path}", found[1]
+            text, config = found
+            if ":" in text:  # a resolver, which may read anything
+                raise self._unwatchable(path, f"the result of {text}")
+            self._follow(f"the config of {path}", config)
 
-    def _attributes(self, path: str, space: Mapping[str, object]) -> Parts:
-        if id(space) not in self._seen:
-            self._seen[id(space)] = space
-            self._keep(self.attributes, path, space)
-            yield from ((f"{path}.{name}", entry) for name, entry in space.items())
+    def _visit_class_as_value(self, path: str, cls: type) -> None:
+        """Code that holds a class may make instances, and those may go anywhere."""
+        if issubclass(cls, kinds.GENERATORS):
+            raise self._unwatchable(path, "a class of random generators")
+        self._known_to_libraries.update(cls.__mro__)
+        self._visit_class(cls)
+        for base in cls.__mro__:
+            if _is_user_class(base):
+                for name in sorted(_CONSTRUCTORS & vars(base).keys()):
+                    self._follow(f"{base.__name__}.{name}", vars(base)[name])
 
-    def _variable(self, path: str, read: Callable[[], object]) -> tuple[str, object]:
-        self._keep(self.variables, path, read)
-        return path, read()
-
-    def _class(self, cls: type) -> Parts:
-        if cls in self._classes:
+    def _visit_class(self, cls: type) -> None:
+        if cls in self._slots:
             return
-        self._classes[cls] = [
-            name
-            for base in cls.__mro__
-            if "__slots__" in vars(base) or base is defaultdict
-            for name, entry in vars(base).items()
-            if isinstance(entry, types.MemberDescriptorType)
-        ]
+        self._slots[cls] = list(_slots_of(cls))
         for base in cls.__mro__[1:]:
-            yield from self._class(base)
+            self._visit_class(base)
         is_decorated = any(map(_is_library_function, vars(cls).values()))
-        if is_decorated or not all(map(_is_own, cls.__mro__[:-1])):
+        if is_decorated or not all(map(_is_user_class, cls.__mro__[:-1])):
             self._known_to_libraries.update(cls.__mro__)
-        if _is_own(cls):
-            self._keep(self.attributes, cls.__name__, vars(cls))
-            self._spaces.append(_Space(cls.__name__, vars(cls), set(_NOT_IN_A_CALL), cls))
+        if _is_user_class(cls):
+            self._watch(self.attributes, cls.__name__, vars(cls))
+            self._namespaces.append(_Namespace(cls.__name__, vars(cls), set(_NOT_IN_A_CALL), cls))
             return
-        self._unread.append(cls)
-        for name, entry in vars(cls).items():  # a library's method may have been patched
-            patched = isinstance(entry, types.FunctionType) and not _is_from_library(entry)
-            if name == "forward" or (patched and name not in _NOT_IN_A_CALL):
-                found = self._variable(f"{cls.__name__}.{name}", partial(getattr, cls, name))
-                yield from [found] if patched else []
+        self._unread_classes.append(cls)
+        for name, entry in vars(cls).items():  # a library's method may be patched, now or later
+            path = f"{cls.__name__}.{name}"
+            read: Callable[[], object] = partial(getattr, cls, name)
+            if _is_user_function(entry) and name not in _NOT_IN_A_CALL:
+                self._watch_variable(path, read)
+            elif name == "forward":
+                self._watch(self.variables, path, read)
 
-    def _module(self, path: str, module: types.ModuleType) -> None:
+    def _visit_module(self, path: str, module: types.ModuleType) -> None:
         if kinds.is_system(module.__name__):
             raise self._unwatchable(path, f"the module {module.__name__}")
         if not kinds.is_library(module.__name__):
-            self._spaces.append(_Space(module.__name__, vars(module), set()))
+            self._namespaces.append(_Namespace(module.__name__, vars(module), set()))
 
-    def _function(self, path: str, function: types.FunctionType) -> Parts:
-        home, code, name = function.__globals__, function.__code__, function.__qualname__
-        if kinds.is_system(home.get("__name__")):
-            raise self._unwatchable(path, f"{home['__name__']}.{name}")
-        own, name = not _is_from_library(function), name.rpartition("<locals>.")[2]
-        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if variable != "__class__":  # which super() needs
-                where = f"{name}'s {variable}" if own else path
-                yield self._variable(where, partial(_contents, cell))
-        if not own:  # it may be a method that a decorator has given a user's class
+    def _visit_function(self, path: str, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        if kinds.is_system(module):
+            raise self._unwatchable(path, f"{module}.{function.__qualname__}")
+        is_user_s = _is_user_function(function)
+        name = function.__qualname__.rpartition("<locals>.")[2]
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells.pop("__class__", None)  # which only super() needs
+        for variable, cell in cells.items():
+            where = f"{name}'s {variable}" if is_user_s else path
+            self._watch_variable(where, partial(_contents, cell))
+        if is_user_s:
+            self._visit_user_code(name, function)
+        else:  # it may be a method that a decorator has given a user's class
             self._named_by_libraries |= _attributes_of(function) - NOT_IN_A_STEP
-            return
+
+    def _visit_user_code(self, name: str, function: types.FunctionType) -> None:
         for field in ("__code__", "__defaults__", "__kwdefaults__"):
-            yield self._variable(f"{name}.{field}", partial(getattr, function, field))
-        yield from self._attributes(name, vars(function))
-        names = kinds.names_in(code)
+            self._watch_variable(f"{name}.{field}", partial(getattr, function, field))
+        self._watch_attributes(name, vars(function))
+        names = kinds.names_in(function.__code__)
         self.named |= names.attributes
-        for outside in kinds.OUTSIDE & names.attributes | {"eval", "exec"} & names.variables:
+        if outside := (kinds.OUTSIDE & names.attributes) | ({"eval", "exec"} & names.variables):
             raise Untraceable(
-                f"{name} uses {outside}, and what that reads cannot be watched. {_USUAL_ADVICE}"
+                f"{name} uses {min(outside)}, and what that reads cannot be watched. "
+                f"{_USUAL_ADVICE}"
             )
         for variable in sorted(names.variables):
-            yield self._variable(f"{name}'s {variable}", partial(home.get, variable))
+            self._watch_variable(
+                f"{name}'s {variable}", partial(function.__globals__.get, variable)
+            )
         for module in sorted(names.imports):
+            path = f"{name}'s {module}"
             if module not in sys.modules:
-                raise self._unwatchable(f"{name}'s {module}", "a module that is yet to be imported")
-            yield f"{name}'s {module}", sys.modules[package_of(module)]
-            yield f"{name}'s {module}", sys.modules[module]
+                raise self._unwatchable(path, "a module that is yet to be imported")
+            self._follow(path, sys.modules[package_of(module)])
+            self._follow(path, sys.modules[module])
 
-    def _builtin(self, path: str, function: types.BuiltinFunctionType) -> Parts:
-        owner = function.__self__
+    def _visit_builtin(self, path: str, function: types.BuiltinFunctionType) -> None:
         self.named.add(function.__name__)  # it may be getattr, under another name
-        if function.__module__ is None and owner is not None:
-            yield path, owner
+        if function.__module__ is None and function.__self__ is not None:  # a bound method
+            self._follow(path, function.__self__)
         elif not kinds.is_library(function.__module__) or function.__name__ in kinds.OUTSIDE:
             raise self._unwatchable(path, f"{function.__module__}.{function.__name__}")
 
-    def _named_entries(self) -> Parts:
-        """The entries of the user's objects, classes and modules that the code so far can use."""
-        while self._spaces and self._unread:
-            for name, entry in vars(self._unread.pop()).items():
+    def _follow_named_entries(self) -> None:
+        """Follow the entries of the user's namespaces that the code found so far can use."""
+        while self._namespaces and self._unread_classes:
+            for name, entry in vars(self._unread_classes.pop()).items():
                 self._named_by_libraries |= {name, *_attributes_of(entry)} - NOT_IN_A_STEP
-        any_name = not self.named.isdisjoint(_BY_COMPUTED_NAME)
-        for path, space, done, cls in self._spaces:
-            for name in sorted(space.keys() - done):
-                if name.startswith("__"):
-                    used = isinstance(space[name], types.FunctionType) or name == "__wrapped__"
-                else:
-                    used = any_name or name in self.named
-                    used |= cls in self._known_to_libraries and name in self._named_by_libraries
-                if used:
+        for namespace in self._namespaces:
+            path, entries, done, _ = namespace
+            for name in sorted(entries.keys() - done):
+                if self._can_be_read(namespace, name):
                     done.add(name)
-                    yield self._variable(f"{path}.{name}", partial(space.get, name))
+                    self._watch_variable(f"{path}.{name}", partial(entries.get, name))
+
+    def _can_be_read(self, namespace: _Namespace, name: str) -> bool:
+        if name.startswith("__"):  # Python calls special methods without their being named
+            return isinstance(namespace.entries[name], types.FunctionType) or name == "__wrapped__"
+        if name in self.named or not self.named.isdisjoint(_BY_COMPUTED_NAME):
+            return True
+        return namespace.cls in self._known_to_libraries and name in self._named_by_libraries
+
+
+def _slots_of(cls: type) -> Iterator[str]:
+    """Their names. A ``defaultdict`` keeps its factory in the same way."""
+    for base in cls.__mro__:
+        if "__slots__" in vars(base) or base is defaultdict:
+            for name, entry in vars(base).items():
+                if isinstance(entry, types.MemberDescriptorType):
+                    yield name
 
 
 def _attributes_of(method: object) -> frozenset[str]:
+    """The attributes that a method or a property names, also beneath its decorators."""
     method = getattr(method, "fget", method)
     if not isinstance(method, types.FunctionType):
         return frozenset()
     return kinds.attributes_in(method.__code__) | _attributes_of(vars(method).get("__wrapped__"))
-
-
-def _bases_of(value: object) -> tuple[type, ...]:
-    return type(value).__mro__
-
-
-def _some(path: str, space: Mapping[str, object], names: Iterable[str]) -> Parts:
-    return ((f"{path}.{name}", space[name]) for name in sorted(names) if name in space)
 
 
 def _contents(cell: types.CellType) -> object:
@@ -327,14 +388,17 @@ def _contents(cell: types.CellType) -> object:
         return None
 
 
-def _is_own(cls: type) -> bool:
+def _is_user_class(cls: type) -> bool:
     return not is_library_code(cls, kinds.LIBRARIES)
+
+
+def _is_user_function(value: object) -> bool:
+    """By its globals, since ``functools.wraps`` copies ``__module__``."""
+    if not isinstance(value, types.FunctionType):
+        return False
+    return not kinds.is_library(value.__globals__.get("__name__"))
 
 
 def _is_library_function(value: object) -> bool:
     """Python's own, such as the ``__repr__`` of a dataclass, are left out."""
     return isinstance(value, types.FunctionType) and is_library_code(value)
-
-
-def _is_from_library(function: types.FunctionType) -> bool:
-    return kinds.is_library(function.__globals__.get("__name__"))

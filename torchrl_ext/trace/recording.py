@@ -58,6 +58,7 @@ class Recording:
 
     Attributes:
         replays: How often the tape has run to its end.
+        compile_at: The replay before which it is compiled. Its owner sets that.
         first_unchecked: The first call that it has made since it last passed a check, if any.
         steps: How many operations the eager call makes.
         written_inputs: The indices of the inputs that it changes in place.
@@ -73,7 +74,7 @@ class Recording:
         self.steps, self.places = len(call.recorder.steps), call.recorder.places
         changed = memory_of(Uses(call.recorder.steps).changes)
         self.written_inputs = [n for n, ref in enumerate(call.inputs) if ref.memory in changed]
-        self.replays = 0
+        self.replays = self.compile_at = 0
         self.first_unchecked: int | None = None
         self.is_recorded_again = self.rounds_otherwise = False
         self._next_check = 0

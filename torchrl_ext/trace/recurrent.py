@@ -1,7 +1,14 @@
-"""Record a recurrent layer as one operation, since its shapes depend on where episodes start."""
+"""Record a recurrent layer as one step, since its shapes depend on where episodes start.
+
+On a minibatch of sequences, TorchRL's ``GRUModule`` and ``LSTMModule`` split each sequence at its
+``"is_init"`` flags, and pad the segments. A tape could not repeat that on other flags. So while a
+call is recorded, such a module's result is computed by ``_run_segments``, which has fixed shapes
+outside, and which each replay calls as Python.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -20,7 +27,6 @@ def recorded_whole(modules: Sequence[object], recorder: Recorder) -> Iterator[No
     """Within it, ``recorder`` takes each known recurrent layer among ``modules`` as one step."""
     with ExitStack() as hooks:
         for module in filter(_is_known, modules):
-            assert isinstance(module, nn.Module)
             interception = _Interception(recorder)
             hooks.enter_context(module.register_forward_pre_hook(interception.before))
             hooks.enter_context(module.register_forward_hook(interception.after))
@@ -31,7 +37,8 @@ def _layer(module: nn.Module) -> nn.RNNBase:
     return module.get_submodule("gru" if type(module) is GRUModule else "lstm")  # type: ignore[return-value]
 
 
-def _is_known(module: object) -> bool:
+def _is_known(module: object) -> TypeGuard[nn.Module]:
+    """Whether it is TorchRL's own recurrent module, with settings that ``_run_segments`` has."""
     if type(module) not in RECURRENT_METHODS or not isinstance(module, nn.Module):
         return False
     layer = _layer(module)
@@ -46,52 +53,74 @@ def _is_known(module: object) -> bool:
 
 
 class _Interception:
-    """The module runs off the record on a copy, and its results only serve to check ours."""
+    """The hooks around one module. It runs off the record on a copy, only to check our results."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._data: TensorDictBase | None = None
 
     def before(self, module: GRUModule, args: tuple[object, ...]) -> TensorDictBase | None:
-        [data, *_] = *args, None
+        data, *_ = *args, None
         if not (module.recurrent_mode and isinstance(data, TensorDictBase) and data.ndim):
-            return None
+            return None  # a single step has fixed shapes
         self._data, self._recorder.paused = data, True
         return data.copy()
 
-    def after(self, module: GRUModule, args: object, theirs: TensorDictBase) -> TensorDictBase:
+    def after(self, module: GRUModule, args: object, expected: TensorDictBase) -> TensorDictBase:
         data, self._data, self._recorder.paused = self._data, None, False
         if data is None:
-            return theirs
-        layer, rows = _layer(module), data.numel()
-        count, shape = 1 + isinstance(layer, nn.LSTM), (rows, layer.num_layers, layer.hidden_size)
-        inputs, *states = (data.get(key, None) for key in module.in_keys[: 1 + count])
-        states = [inputs.new_zeros(shape) if x is None else x.reshape(shape) for x in states]
-        weights = [weight for level in layer.all_weights for weight in level]
-        starts, inputs = data["is_init"].reshape(-1, data.shape[-1]), inputs.reshape(rows, -1)
-
-        def run(starts: Tensor, inputs: Tensor, *rest: Tensor) -> list[Tensor]:
-            return _in_pieces(layer, starts, inputs, rest[:count], rest[count:])
-
-        ours = self._recorder.as_one_step(run, starts, inputs, *states, *weights)
-        for key, value in zip(module.out_keys, ours, strict=False):
-            data.set(key, value.reshape(theirs.get(key).shape))
+            return expected
+        for key, value in zip(module.out_keys, self._as_one_step(module, data), strict=False):
+            data.set(key, value.reshape(expected.get(key).shape))
         self._recorder.paused = True
-        if not all(torch.allclose(data[key], theirs[key], 1e-3, 1e-4) for key in module.out_keys):
+        # Loosely, since packed and padded sequences take other kernels.
+        if not all(torch.allclose(data[key], expected[key], 1e-3, 1e-4) for key in module.out_keys):
             self._recorder.problem = f"its {type(module).__name__} computes in an unknown way"
-            data.update(theirs)
+            data.update(expected)
         self._recorder.paused = False
         return data
 
+    def _as_one_step(self, module: GRUModule, data: TensorDictBase) -> list[Tensor]:
+        layer, rows = _layer(module), data.numel()
+        state_count = 2 if isinstance(layer, nn.LSTM) else 1
+        state_shape = rows, layer.num_layers, layer.hidden_size
+        inputs = data.get(module.in_keys[0]).reshape(rows, -1)
+        states = []
+        for key in module.in_keys[1 : 1 + state_count]:
+            state = data.get(key, None)
+            states.append(
+                inputs.new_zeros(state_shape) if state is None else state.reshape(state_shape)
+            )
+        params = [param for level in layer.all_weights for param in level]
+        starts = data["is_init"].reshape(-1, data.shape[-1])
 
-def _in_pieces(
+        def run(starts: Tensor, inputs: Tensor, *rest: Tensor) -> list[Tensor]:
+            return _run_segments(layer, starts, inputs, rest[:state_count], rest[state_count:])
+
+        return self._recorder.as_one_step(run, starts, inputs, *states, *params)
+
+
+def _run_segments(
     layer: nn.RNNBase,
     starts: Tensor,
     inputs: Tensor,
     states: Sequence[Tensor],
-    weights: Sequence[Tensor],
+    params: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The outputs by row, and the states: zero but in the last row of each piece, as in TorchRL."""
+    """Run the layer on each segment of an episode, as one packed sequence.
+
+    Args:
+        layer: It gives the settings.
+        starts: Where episodes start, of shape ``[sequences, time]``.
+        inputs: Of shape ``[rows, features]``, with ``rows = sequences * time``.
+        states: One for a GRU and two for an LSTM, of shape ``[rows, layers, hidden]``. Only a
+            segment's first row is read.
+        params: The layer's parameters, in torch's order.
+
+    Returns:
+        The outputs by row, and then the states. As in TorchRL, those are zero but in the last row
+        of each segment.
+    """
     flags = starts.numpy(force=True).astype(bool)
     flags[:, 0] = True
     firsts = np.flatnonzero(flags)
@@ -99,18 +128,29 @@ def _in_pieces(
     longest_first = np.argsort(-lengths, kind="stable")
     firsts, lengths = firsts[longest_first], lengths[longest_first]
     times = np.arange(lengths[0])[:, None]
-    running = times < lengths
-    packed = (firsts + times)[running]
-    order, back, first, last = (
-        torch.from_numpy(each).to(inputs.device)
-        for each in (packed, packed.argsort(), firsts, firsts + lengths - 1)
-    )
-    initial = [each.index_select(0, first).transpose(0, 1).contiguous() for each in states]
+    is_running = times < lengths
+    packed_rows = (firsts + times)[is_running]
+
+    def index(rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(rows).to(inputs.device)
+
+    first_rows, last_rows = index(firsts), index(firsts + lengths - 1)
+    initial = [state.index_select(0, first_rows).transpose(0, 1).contiguous() for state in states]
+    packed = inputs.index_select(0, index(packed_rows))
+    batch_sizes = torch.from_numpy(is_running.sum(1))
     is_lstm = isinstance(layer, nn.LSTM)
     kernel: Callable[..., Sequence[Tensor]] = torch.lstm if is_lstm else torch.gru
-    sequence = inputs.index_select(0, order), torch.from_numpy(running.sum(1))
-    settings = list(weights), layer.bias, layer.num_layers, 0.0, True, False
-    outputs, *finals = kernel(*sequence, initial if is_lstm else initial[0], *settings)
+    outputs, *finals = kernel(
+        packed,
+        batch_sizes,
+        initial if is_lstm else initial[0],
+        list(params),
+        has_biases=layer.bias,
+        num_layers=layer.num_layers,
+        dropout=0.0,
+        train=True,
+        bidirectional=False,
+    )
     blank = torch.zeros_like(states[0])
-    placed = [blank.index_copy(0, last, each.transpose(0, 1)) for each in finals]
-    return [outputs.index_select(0, back), *placed]
+    placed = [blank.index_copy(0, last_rows, final.transpose(0, 1)) for final in finals]
+    return [outputs.index_select(0, index(packed_rows.argsort())), *placed]

@@ -42,6 +42,8 @@ MAX_BRANCHES = 4
 FEW_SHAPES, OFTEN = 4, 6
 # Compiling costs what some 300 replays then save. A run that gets this far usually goes on.
 COMPILE_AT = 128
+# A tape with this much memory saves some ten times as much a replay, so it is compiled sooner.
+LARGE_TAPE_BYTES, COMPILE_LARGE_AT = 2**21, 16
 
 # Tracing stops once it has cost this much more than it has saved. A long run saves up to the cap.
 RETRACE_BUDGET, MAX_BUDGET = 100, 1000
@@ -187,7 +189,7 @@ class Traced:
             if recording.written_inputs and _is_entangled(values, recording.written_inputs):
                 self._spend(COST_OF_A_MISS, _ENTANGLED)
                 return call(inputs)
-            if recording.replays + 1 == COMPILE_AT:
+            if recording.replays + 1 == recording.compile_at:
                 tape.compile(self._is_exact)
             before = tape.snapshot() if recording.is_due(values) else None
             path = tape.replay(values) if before is None else _replay_exactly(tape, values, before)
@@ -327,6 +329,8 @@ class Traced:
             self._is_exact = self._race is not None or not is_update
             if saves_arithmetic:  # a few replays repay the compiling
                 recording.tape.compile(self._is_exact)
+        is_large = is_update and recording.tape.bytes >= LARGE_TAPE_BYTES
+        recording.compile_at = COMPILE_LARGE_AT if is_large else COMPILE_AT
         if not is_update:  # a minibatch is not in step with the episodes
             recording.watch_flags(inputs)
         self._recordings.setdefault(shape, []).insert(0, recording)

@@ -59,7 +59,7 @@ def _lambert_fraction() -> tuple[Polynomial, Polynomial]:
 
 
 def _horner(polynomial: Polynomial, x: Value) -> Value:
-    *lower, highest = polynomial.coef.tolist()
+    *lower, highest = polynomial.coef.astype(float).tolist()
     total = x.code.constant(highest, x.width)
     for coefficient in reversed(lower):
         total = total.multiply_add(x, coefficient)

@@ -8,7 +8,7 @@ unusual dtypes, or a size at which torch is quicker.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def write(code: Code, step: Bound, exact: bool) -> None:
         _elementwise(code, name, args, kwargs, outs[0], real, limit)
     elif name in REDUCTIONS and max(sizes) <= limit:
         only_if(len(inputs) == 1 and (inputs[0].is_floating_point() or name in ("all", "any")))
-        named = dict(zip(argument_names(op), args, strict=False)) | dict(kwargs)
+        named = dict(zip(argument_names(cast(Operator, op)), args, strict=False)) | dict(kwargs)
         _reduction(code, REDUCTIONS[name], named, outs)
     elif name in products.PRODUCTS:
         only_if({tensor.dtype for tensor in inputs + outs} == {torch.float32})
