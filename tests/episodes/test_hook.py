@@ -156,17 +156,20 @@ ENVIRONMENTS = {
 }
 
 
-def slow_in_workers(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * ("workers" in name)) for name in names]
+QUICK = ("a user's wrapper", "scaled, then summed", "vector, each part")
 
 
-@pytest.mark.parametrize("name", slow_in_workers(ENVIRONMENTS))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ENVIRONMENTS],
+)
 def test_the_true_return_of_every_episode(name):
     env = ENVIRONMENTS[name]()
     check(run(env, ext.FastCollectHook(), RewardNormalizer()), 24, (0, 3))
 
 
 @pytest.mark.parametrize("wrapper", [gyms.native, wrappers.vector.NormalizeReward])
+@pytest.mark.slow
 def test_ppo_on_environments_that_spend_a_step_on_a_reset(wrapper):
     trainer = on_policy(
         collector=lambda policy, **sizes: ext.VectorCollector(wrapper(vector()), policy, **sizes)
@@ -186,6 +189,7 @@ def test_ppo_on_environments_that_spend_a_step_on_a_reset(wrapper):
     ],
     ids=["padded", "no ids", "n-step", "postproc"],
 )
+@pytest.mark.slow
 def test_however_the_collector_shapes_a_rollout(settings):
     stats = run(serial(), collector=settings)
     check_returns(stats)
@@ -193,6 +197,7 @@ def test_however_the_collector_shapes_a_rollout(settings):
 
 
 @pytest.mark.parametrize("wrapper", [lambda env: env, wrappers.NormalizeReward])
+@pytest.mark.slow
 def test_only_an_episode_s_own_end_counts(wrapper):
     check(run(serial(envs.StepCounter(4), wrapper=wrapper)), 24, (0, 3), limit=4)
     stats = run(wrapped(wrapper), collector={"reset_at_each_iter": True}, frames=18)
@@ -224,6 +229,7 @@ def test_a_length_is_in_transitions_and_the_logger_s_axis_in_frames(wrapper):
     ],
     ids=["flat", "2-d", "list"],
 )
+@pytest.mark.slow
 def test_a_buffer_that_the_collector_fills_and_overwrites(buffer):
     buffer = buffer()
     frames = 48 // buffer.storage.ndim  # the trainer counts a 2-d buffer's writes in steps
@@ -364,7 +370,8 @@ NOT_GYMNASIUM = {
 }
 
 
-@pytest.mark.parametrize("name", slow_in_workers(NOT_GYMNASIUM))
+@pytest.mark.parametrize("name", NOT_GYMNASIUM)
+@pytest.mark.slow
 def test_the_true_return_of_a_torchrl_environment_under_a_limit(name):
     limits = {"max_frames_per_traj": 4, "postproc": scaled}
     stats = run(NOT_GYMNASIUM[name](), ext.FastCollectHook(), collector=limits)
@@ -558,6 +565,7 @@ def test_the_logger_gets_every_episode_and_the_bar_their_mean(capsys):
     ],
     ids=["PPO", "PPO with few logs", "DQN"],
 )
+@pytest.mark.slow
 def test_the_bar_loses_torchrl_s_step_statistics_and_keeps_the_user_s(make, capsys):
     env = tiny.Walk().append_transform(envs.RewardSum())
     trainer = make(env=env, progress_bar=True, enable_logging=True)
@@ -577,6 +585,7 @@ def test_without_a_bar_it_prints_a_line_now_and_then_and_at_the_end(seconds, pri
     assert capsys.readouterr().err.splitlines() == [lines[index] for index in printed]
 
 
+@pytest.mark.slow
 def test_it_survives_a_resume(tmp_path):
     def build(frames):
         saving = {"checkpoint": Checkpoint(), "save_trainer_file": tmp_path / "run"}
@@ -615,6 +624,7 @@ def test_it_changes_no_result_and_leaves_the_environment_as_it_was():
 @pytest.mark.parametrize(
     "setting", [{"track_traj_ids": False}, {"set_truncated": True}, {"extend_buffer": False}]
 )
+@pytest.mark.slow
 def test_it_needs_nothing_of_the_rows_that_a_collector_stores(setting):
     trainer = make_trainer(env=wrapped(), owned=True, collector=setting, warm_up=99)
     add(trainer, stats := ext.EpisodeStatsHook()).train()

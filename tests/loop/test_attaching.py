@@ -138,6 +138,7 @@ def test_a_stock_trainer_takes_all_its_hooks_at_once_and_refuses_any_other(name)
     assert try_hooks(build(), together[::-1], crashes=True)
 
 
+@pytest.mark.slow
 def test_the_order_of_registration_changes_nothing():
     weights = []
     for names in itertools.permutations(["in loss", "ratio", "fast"]):
@@ -208,6 +209,7 @@ def test_training_goes_on_after_it_has_ended():
     assert (throttle.updates, len(trainer.buffer), syncs) == (6, 24, [1, 2, 3, 5])
 
 
+@pytest.mark.slow
 def test_a_check_and_the_fast_path_can_join_in_the_middle_of_a_run():
     trainer, check = add(tiny.ppo_trainer(rollouts=3), ext.EpochValueHook()), ext.LogProbCheckHook()
     joining, steppers = [check, ext.FastUpdateHook()], []

@@ -91,6 +91,7 @@ def test_format_1_of_the_on_policy_hooks_opens_and_goes_on(tmp_path):
 
 
 @pytest.mark.parametrize(("build", "with_state"), [(dqn, 3), (ppo, 1)])
+@pytest.mark.slow
 def test_every_hook_s_state_is_versioned_and_loads_with_weights_only(build, with_state, tmp_path):
     trainer = build(tmp_path / "saved")
     trainer.train()
@@ -131,6 +132,7 @@ def empty(file):
     file.write_bytes(b"")
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_refused_and_nothing_is_loaded(tmp_path):
     saved = tmp_path / "saved"
     dqn(saved).train()
@@ -150,12 +152,14 @@ def test_damage_to_any_file_is_refused_and_nothing_is_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["directory", "archive"])
+@pytest.mark.slow
 def test_another_schedule_is_refused_and_nothing_is_loaded(layout, tmp_path):
     dqn(tmp_path / "saved", format=layout).train()
     refused(dqn(tmp_path / "other", train_freq=2), tmp_path / "saved", "train_freq=4.*train_freq=2")
 
 
 @pytest.mark.parametrize("strict", ["warn", "ignore"])
+@pytest.mark.slow
 def test_a_refusal_that_a_lenient_checkpoint_passes_over_stops_training(strict, tmp_path):
     dqn(tmp_path / "saved").train()
     dqn(tmp_path / "fitting", train_freq=2).train()
@@ -170,6 +174,7 @@ def test_a_refusal_that_a_lenient_checkpoint_passes_over_stops_training(strict, 
 
 
 @pytest.mark.parametrize("build", [dqn, ppo])
+@pytest.mark.slow
 def test_a_newer_format_is_refused_and_nothing_is_loaded(build, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torchrl_ext.loop.hook.FORMAT_VERSION", 2)

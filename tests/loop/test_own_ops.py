@@ -26,6 +26,7 @@ def no_target_op():
 
 @pytest.mark.parametrize("registered_first", [False, True])
 @pytest.mark.parametrize("kind", ["DQN", "TD3", "stepper", target_steps_last, no_target_op])
+@pytest.mark.slow
 def test_the_throttle_s_counts_at_each_stage(kind, registered_first):
     trainer = kind() if callable(kind) else make_trainer(kind)
     throttle, seen = ext.ThrottledOptimizerHook(train_freq=4), {}

@@ -54,6 +54,7 @@ def test_format_3_goes_on_to_the_end_of_the_unbroken_run(name, tmp_path):
 
 
 @pytest.mark.parametrize("module", ["fixes.unsaved_state", "resume.hook"])
+@pytest.mark.slow
 def test_a_newer_format_is_refused(module, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"torchrl_ext.{module}.FORMAT_VERSION", 4)

@@ -49,6 +49,7 @@ def stopped(first_life, tmp_path):
 
 
 @pytest.mark.parametrize("frame_skip", [1, 4])
+@pytest.mark.slow
 def test_it_saves_every_so_many_transitions_and_keeps_the_last(frame_skip, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     hook = ResumeHook("~/new/run", every=2.4e1, keep=2.0)
@@ -105,6 +106,7 @@ def test_without_a_throttle_it_waits_for_rows_and_anneals_once(tmp_path):
     assert second.greedy_module.eps.item() == pytest.approx(1 - 0.8 * FRAMES / 100, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_rollout_and_saves(tmp_path):
     trainer, handler = dqn(None, ResumeHook(tmp_path)), signal.getsignal(signal.SIGINT)
     trainer.register_op("batch_process", lambda rollout: signal.raise_signal(signal.SIGINT))
@@ -121,6 +123,7 @@ def test_a_damaged_save_is_set_aside_for_the_one_before(file, stopped, whole):
     assert steps_saved(stopped) == [24, FRAMES] and len([*stopped.glob("damaged-*")]) == 1
 
 
+@pytest.mark.slow
 def test_a_run_whose_saves_are_all_damaged_does_not_start_again(stopped):
     for file in stopped.glob("*/components/*/hooks.pt"):
         file.unlink()
@@ -130,6 +133,7 @@ def test_a_run_whose_saves_are_all_damaged_does_not_start_again(stopped):
     assert contents(stopped) == before
 
 
+@pytest.mark.slow
 def test_a_folder_has_one_live_run_at_a_time(tmp_path):
     first, second = (dqn(None, ResumeHook(tmp_path)) for _ in range(2))
 
@@ -166,6 +170,7 @@ def test_another_setting_is_named_and_nothing_is_loaded(change, words, stopped):
     assert watch.weights(trainer).equal(weights) and contents(stopped) == before
 
 
+@pytest.mark.slow
 def test_a_rate_or_a_logger_that_the_run_did_not_have_is_named(stopped, tmp_path):
     faster = add(dqn(throttled=False), Throttle(train_freq=2), ResumeHook(stopped))
     with pytest.raises(ValueError, match=r"resumed: the run was saved with train_freq=8, and now"):
@@ -175,6 +180,7 @@ def test_a_rate_or_a_logger_that_the_run_did_not_have_is_named(stopped, tmp_path
         logging.train()
 
 
+@pytest.mark.slow
 def test_a_save_that_the_user_has_loaded_takes_new_settings_and_its_episodes_go_on(stopped, whole):
     trainer = dqn(None, ResumeHook(stopped), CountFramesLog(1), throttled=False)
     trainer.load_from_file(stopped, strict="warn")
@@ -235,6 +241,7 @@ def test_logs_lose_the_steps_that_were_abandoned(cls, read, every, tmp_path, who
     assert read(tmp_path / "logs") == list(zip(whole["ends"], whole["returns"], strict=True))
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_are_not_saved(tmp_path):
     trainer = dqn(None, ResumeHook(tmp_path, every=ROLLOUT, keep=1), throttled=False)
     weight = next(trainer.loss_module.parameters()).data
