@@ -16,22 +16,29 @@ ROLLOUTS_BETWEEN_CHECKS = 1000  # a check reads every parameter, which costs as 
 
 
 class Upkeep:
-    """An op for ``post_steps`` that checks the parameters for NaN, and trims the logs.
+    """The op that follows a rollout's updates: it checks the parameters for NaN, and logs.
 
     It checks after 1, 2, 4, 8, ... rollouts, since most runs that diverge do so early, then at a
     fixed interval, and after the last rollout, before the last checkpoint is written.
+    The two jobs share an op because the trainer takes several microseconds to call one.
+
+    Args:
+        trainer: Whose loss to check, and whose log history to limit.
+        logs: Gives the values to log.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._rollouts, self._next_check = trainer, 0, 1
+    def __init__(self, trainer: Trainer, logs: Callable[[], dict[str, float]]) -> None:
+        self._trainer, self._logs = trainer, logs
+        self._rollouts, self._next_check = 0, 1
 
-    def __call__(self) -> None:
+    def __call__(self, rollout: TensorDictBase | None = None) -> dict[str, float]:
         trainer = self._trainer
         self._rollouts += 1
         limit_log_history(trainer, self._rollouts)
         if self._rollouts >= self._next_check or trainer.collected_frames >= trainer.total_frames:
             self._next_check += min(self._next_check, ROLLOUTS_BETWEEN_CHECKS)
             check_weights(trainer.loss_module)
+        return self._logs()
 
 
 def check_logged_returns(facts: Facts) -> list[Edit]:

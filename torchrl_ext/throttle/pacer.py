@@ -86,6 +86,10 @@ class Pacer:
         self._rollout_is_open = False
         self._sync_if_due()
 
+    def logs(self) -> dict[str, float]:
+        """Return the values for the trainer's logger. A target sync alone has none."""
+        return {}
+
     def updates_until_sync(self, most: int) -> int:
         """Return how many of the next ``most`` updates can be made with no sync between them."""
         counts = range(1, most) if self._interval else ()

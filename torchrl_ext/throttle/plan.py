@@ -167,7 +167,6 @@ def _common_plan(
     plan = PacerPlan(
         edits=[
             Add("pre_steps_log", pacer.after_rollout, first=True),
-            Add("post_steps", Upkeep(facts.trainer)),
             Call(pacer.start),
         ],
         fixes=[log_history.FIX],
@@ -184,6 +183,7 @@ def _common_plan(
         plan.remote_n_steps = list(store.remote_n_steps)
     if not facts.remote_learner:
         plan.edits += _following_updates(facts, pacer) + check_logged_returns(facts)
+        plan.edits.append(Add("post_steps_log", Upkeep(facts.trainer, pacer.logs), first=True))
         plan.edits.append(Call(partial(epsilon_on_resume.resume_exploration, facts.trainer)))
         if facts.anneals_epsilon:
             plan.fixes.append(epsilon_on_resume.FIX)
@@ -222,7 +222,6 @@ def _setting_steps(facts: Facts, throttle: Throttle) -> list[Edit]:
         Add("pre_optim_steps", throttle.set_steps, first=True),
         # The stock op would end the updates when its sampler runs out.
         *in_place_of(facts.samples[0], facts.replay.sample),
-        Add("post_steps_log", throttle.logs, first=True),
     ]
     if facts.own_ops("pre_optim_steps"):
         edits.append(Add("pre_optim_steps", throttle.set_steps_again))

@@ -107,7 +107,7 @@ class Throttle(Pacer):
         if not self.updates_owed(self.counters.transitions):
             raise StopIteration
 
-    def logs(self, rollout: TensorDictBase | None = None) -> dict[str, float]:
+    def logs(self) -> dict[str, float]:
         """Return the totals and the rate achieved, for the trainer's logger."""
         counters = self.counters
         learning = counters.transitions - self._learning_starts

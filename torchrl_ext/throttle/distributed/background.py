@@ -128,7 +128,8 @@ def _check_rows_are_transitions(collector: BaseCollector) -> None:
     if transitions_in_a_row(collector.replay_buffer) > 1:
         raise ValueError(
             "the collector writes several transitions as one row, so the trainer would miscount "
-            "them. Give it postproc=lambda rollout: rollout.reshape(-1), and the storage ndim=1."
+            "them. Give it postproc=torch.flatten and the storage ndim=1, and for a MultiCollector "
+            "also shared_init=True."
         )
 
 

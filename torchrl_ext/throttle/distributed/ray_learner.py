@@ -15,6 +15,7 @@ from torchrl_ext.loop.edits import Add, Call, Edit, Override
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.throttle.distributed.background import background_of
 from torchrl_ext.throttle.distributed.ray_actors import shape_writes
+from torchrl_ext.throttle.guards import Upkeep
 from torchrl_ext.throttle.pacer import Pacer
 from torchrl_ext.throttle.throttle import Throttle
 
@@ -33,7 +34,6 @@ def throttle_remote_learner(facts: Facts, throttle: Throttle) -> list[Edit]:
             if background is not None:
                 background.dispatcher.after_update()
             steps = min(steps - count, throttle.updates_owed(throttle.counters.transitions))
-        log_values(facts.trainer, throttle.logs())
 
     return _in_place_of_the_loop(facts, throttle, make_updates)
 
@@ -59,10 +59,13 @@ def sync_remote_learner(facts: Facts, pacer: Pacer) -> list[Edit]:
 def _in_place_of_the_loop(
     facts: Facts, pacer: Pacer, make_updates: Callable[[], None]
 ) -> list[Edit]:
+    upkeep = Upkeep(facts.trainer, pacer.logs)
+
     def update_remote_learner() -> None:
         if facts.owned is not None:  # the loop then skips pre_steps_log
             pacer.after_rollout(None)
         make_updates()
+        log_values(facts.trainer, upkeep())
         # Epsilon reaches the workers with the weights, also when those have not changed.
         publish_weights(facts.trainer, force=facts.anneals_epsilon and _is_learning(facts))
 
