@@ -37,6 +37,8 @@ from torchrl_ext import (
     VectorCollector,
 )
 
+pytestmark = pytest.mark.slow
+
 ENVS, STEPS, MINIBATCH, EPOCHS, ROLLOUTS = 4, 32, 32, 4, 5
 ROWS, GAMMA, LMBDA, RATE = ENVS * STEPS, 0.98, 0.9, 5e-3
 REWARD_SCALE, LAST_EPSILON = 0.5, 0.04
@@ -174,16 +176,18 @@ def our_ppo(task, first_weights, epochs=EPOCHS):
     return trainer, networks
 
 
-@pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("kind", ["discrete", "continuous and normalised"])
-def test_ppo_ends_with_the_weights_of_stable_baselines3(kind, fast, monkeypatch):
+def test_ppo_ends_with_the_weights_of_stable_baselines3(kind, monkeypatch):
     def task():  # each library's environments share one set of statistics
         return cartpole if kind == "discrete" else partial(normalised, RunningMeanStd(shape=(4,)))
 
     theirs = their_ppo(task(), ResettingLast, lambda left: (left + 1 / ROLLOUTS) * RATE)
     first = weights(theirs.policy)
-    trainer, networks = our_ppo(task(), first)
-    assert_episodes_end_in_both_ways(train(trainer, fast))
+    ours = []
+    for fast in (False, True):
+        trainer, networks = our_ppo(task(), first)
+        assert_episodes_end_in_both_ways(train(trainer, fast))
+        ours.append(flat(networks))
 
     # The same random numbers for its actions, its episodes and the order of its rows.
     order = torch.Generator().manual_seed(1)
@@ -194,8 +198,8 @@ def test_ppo_ends_with_the_weights_of_stable_baselines3(kind, fast, monkeypatch)
     theirs.env.reset()  # TorchRL spends one reset on seeding
     theirs.learn(ROLLOUTS * ROWS)
 
-    assert (flat(networks) - first).abs().max() > 0.1
-    torch.testing.assert_close(flat(networks), weights(theirs.policy), rtol=0, atol=1e-5)
+    assert (ours[0] - first).abs().max() > 0.1
+    torch.testing.assert_close(ours, [weights(theirs.policy)] * 2, rtol=0, atol=1e-5)
 
 
 def test_ppo_anneals_its_rate_a_rollout_later_than_stable_baselines3():
@@ -349,22 +353,22 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-def test_dqn_ends_with_the_weights_of_stable_baselines3(schedule, fast, monkeypatch):
-    theirs = their_dqn(schedule)
-    trainer, network = our_dqn(schedule)
-    first = flat(network)
-    assert torch.equal(first, flat(theirs.q_net))
-    rollouts = train(trainer, fast)
-    assert_episodes_end_in_both_ways(rollouts)
+def test_dqn_ends_with_the_weights_of_stable_baselines3(schedule, monkeypatch):
+    theirs, ours = their_dqn(schedule), []
+    first = flat(theirs.q_net)
+    for fast in (False, True):
+        trainer, network = our_dqn(schedule)
+        assert torch.equal(flat(network), first)
+        assert_episodes_end_in_both_ways(train(trainer, fast))
+        ours.append(flat(network))
 
     give_our_timing(theirs, schedule)
     give_our_random_numbers(theirs, schedule, monkeypatch)
     theirs.learn(schedule.total)
 
-    assert (flat(network) - first).abs().max() > 0.1
-    torch.testing.assert_close(flat(network), flat(theirs.q_net), rtol=0, atol=1e-5)
+    assert (ours[0] - first).abs().max() > 0.1
+    torch.testing.assert_close(ours, [flat(theirs.q_net)] * 2, rtol=0, atol=1e-5)
 
 
 def test_dqn_ends_warm_up_anneals_epsilon_and_syncs_later_than_stable_baselines3():

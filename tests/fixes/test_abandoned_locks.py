@@ -1,9 +1,11 @@
 import multiprocessing
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_ext.fixes import abandoned_locks
 
@@ -26,7 +28,7 @@ def admits(lock):
         return sum(pool.map(take, range(2)))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_what_a_dead_process_held_is_freed_once(method):
     context = multiprocessing.get_context(method)
     owner = SimpleNamespace(
@@ -49,3 +51,18 @@ def test_what_the_learner_holds_is_left_alone(kind):
     with owner.lock, ThreadPoolExecutor(1) as watchdog:
         watchdog.submit(abandoned_locks.free_locks, [owner]).result()
         assert admits(owner.lock) == 0
+
+
+def test_torchrl_s_buffer_still_waits_for_a_dead_writer_until_its_lock_is_freed():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(2), batch_size=1)
+    buffer.extend(torch.zeros(2))
+    lock = vars(buffer.share())["_write_lock"]
+    writer = multiprocessing.get_context("fork").Process(target=lock.acquire)
+    writer.start()
+    writer.join()
+    with ThreadPoolExecutor(1) as learner:
+        sampling = learner.submit(buffer.sample)
+        is_blocked = not wait([sampling], timeout=0.2).done
+        abandoned_locks.free_locks([buffer])
+        assert len(sampling.result()) == 1
+    assert is_blocked

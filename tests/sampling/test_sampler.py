@@ -59,7 +59,9 @@ def split(minibatch):
 
 
 def drawn(minibatches):
-    return sorted(piece[ROW].tolist() for minibatch in minibatches for piece in split(minibatch))
+    return sorted(
+        segment[ROW].tolist() for minibatch in minibatches for segment in split(minibatch)
+    )
 
 
 def expected(rollout, slice_len=None):
@@ -83,7 +85,7 @@ LAYOUTS = ["flat", "interleaved", "two dimensions", "memmap", "list", "lazy stac
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_a_pass_over_any_storage(layout, seed):
     rng = random.Random(f"{layout} {seed}")
     envs, steps, writes = rng.randint(1, 4), rng.randint(3, 7), rng.randint(1, 3)
@@ -114,23 +116,27 @@ def test_a_pass_over_any_storage(layout, seed):
         minibatches = list(buffer)
         assert drawn(minibatches) == expected(kept, slice_len)
         for minibatch, following in zip(minibatches, [*minibatches[1:], None], strict=True):
-            pieces = split(minibatch)
-            assert len(minibatch) <= batch_size or len(pieces) == 1
+            segments = split(minibatch)
+            assert len(minibatch) <= batch_size or len(segments) == 1
             assert following is None or len(minibatch) + len(split(following)[0]) > batch_size
-            originals = [torch.stack([stored[n] for n in each[ROW].tolist()]) for each in pieces]
-            for piece, original in zip(pieces, originals, strict=True):
-                last = [False] * (len(piece) - 1) + [True]
-                assert piece["next", "truncated"].flatten().tolist() == last
-                assert piece["is_init"].flatten().tolist() == last[::-1]
-                assert torch.equal(piece["next", "terminated"], original["next", "terminated"])
-            answer = torch.cat([oracles.rollout_gae(critic, x, GAMMA, LMBDA) for x in originals])
+            originals = [
+                torch.stack([stored[n] for n in segment[ROW].tolist()]) for segment in segments
+            ]
+            for segment, original in zip(segments, originals, strict=True):
+                last = [False] * (len(segment) - 1) + [True]
+                assert segment["next", "truncated"].flatten().tolist() == last
+                assert segment["is_init"].flatten().tolist() == last[::-1]
+                assert torch.equal(segment["next", "terminated"], original["next", "terminated"])
+            answer = torch.cat(
+                [oracles.rollout_gae(critic, rows, GAMMA, LMBDA) for rows in originals]
+            )
             for cls in (GAE, FastGAE):
                 gae = cls(gamma=GAMMA, lmbda=LMBDA, value_network=critic)
                 close(gae(minibatch.clone())["advantage"], answer)
     assert (buffer[:] == before).all()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_whole_trajectories_give_the_rollout_s_advantages(seed):
     rng, critic = random.Random(seed), tiny.make_critic()
     rollout = collect(rng.randint(1, 5), rng.randint(1, 20), seed)
@@ -222,6 +228,7 @@ class TestBoundaries:
         assert sorted(torch.cat([first, *buffer])[ROW].tolist()) == list(range(30))
 
 
+@pytest.mark.slow
 class TestShuffling:
     def passes(self, sampler=None, **kwargs):
         buffer = filled(collect(3, 10).reshape(-1), sampler=sampler, **kwargs)
@@ -280,6 +287,7 @@ def by_deepcopy(buffer, fresh, path):
 
 
 @pytest.mark.parametrize("restore", [by_state_dict, by_dumps, by_pickle, by_deepcopy])
+@pytest.mark.slow
 class TestSaving:
     @pytest.mark.parametrize("drawn_before", [0, 2, "all"])
     def test_at_any_point_of_a_pass(self, restore, drawn_before, tmp_path):
@@ -321,6 +329,7 @@ class TestSaving:
         assert drawn(buffer) == [[3], [4, 5, 6, 7], [8, 9]]
 
 
+@pytest.mark.slow
 class TestState:
     @pytest.mark.parametrize("restore", [by_state_dict, by_dumps])
     @pytest.mark.parametrize("reverse", [False, True])

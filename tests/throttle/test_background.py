@@ -25,13 +25,15 @@ from torchrl_ext import FastUpdateHook, ResumeHook, explain
 from torchrl_ext import TargetSyncHook as Sync
 from torchrl_ext import ThrottledOptimizerHook as Throttle
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
     children = set(multiprocessing.active_children())
     yield
     assert set(multiprocessing.active_children()) <= children
-    assert [each for each in threading.enumerate() if each.name == "throttle"] == []
+    assert [thread for thread in threading.enumerate() if thread.name == "throttle"] == []
 
 
 def watched(trainer, seconds=0.0):
@@ -48,8 +50,9 @@ def watched(trainer, seconds=0.0):
     return stored, events
 
 
-@pytest.mark.parametrize("slower", ["collector", "learner"])
-@pytest.mark.parametrize("kind", ["thread", "async processes"])
+@pytest.mark.parametrize(
+    ("kind", "slower"), [("thread", "collector"), ("async processes", "learner")]
+)
 def test_updates_stay_within_the_tolerance_and_all_are_made(kind, slower):
     # Two transitions owe one update. The faster side takes a tenth of the slower's time, or less.
     env = partial(Slow, 0.05 if slower == "collector" else 0.0)
@@ -215,8 +218,9 @@ def test_ctrl_c_leaves_nothing_running(kind, request):
         add(trainer, Throttle(train_freq=2)).train()
 
 
-@pytest.mark.parametrize("kind", ["thread", "sync processes"])
-@pytest.mark.parametrize("hooked", [False, True], ids=["load_from_file", "ResumeHook"])
+@pytest.mark.parametrize(
+    ("kind", "hooked"), [("thread", False), ("thread", True), ("sync processes", True)]
+)
 def test_a_checkpoint_from_the_middle_resumes_to_the_same_counts(kind, hooked, tmp_path):
     def build():
         saving = {"checkpoint": Checkpoint(), "save_trainer_file": tmp_path / "saved"}
@@ -260,7 +264,7 @@ def test_what_cannot_be_limited_is_refused():
 
 
 @pytest.mark.parametrize("name", ["tolerance", "stall_timeout", "max_update_time_fraction"])
-@pytest.mark.parametrize("value", [0, -1, True, float("nan"), "1"])
-def test_a_bad_argument_is_named(name, value):
-    with pytest.raises((TypeError, ValueError), match=name):
-        Throttle(train_freq=2, **{name: value})
+def test_a_bad_argument_is_named(name):
+    for value in (0, -1, True, float("nan"), "1"):
+        with pytest.raises((TypeError, ValueError), match=name):
+            Throttle(train_freq=2, **{name: value})

@@ -1,3 +1,5 @@
+"""Updates under a time budget, on a clock that the tests move."""
+
 import pytest
 from torchrl.checkpoint import Checkpoint
 
@@ -41,7 +43,7 @@ def test_updates_take_their_share_of_the_time_and_no_more(fraction, rollout_seco
     assert logs["throttle/update_time_fraction"][-1] == pytest.approx(share)
 
 
-def test_rollouts_between_bursts_earn_time_and_warm_up_does_not():
+def test_rollouts_between_updates_earn_time_and_warm_up_does_not():
     rate = {"train_freq": 12, "gradient_steps": 10, "learning_starts": 12}
     trainer, _ = timed(0.5, [50, 50, 1, 2], rate=rate)
     assert Run(trainer).updates_after_rollout == [0, 0, 0, 3]

@@ -1,3 +1,5 @@
+"""A run that cannot learn stops with the cause, or says so before it starts."""
+
 import math
 import multiprocessing
 import sys
@@ -41,6 +43,7 @@ class Glitch(tiny.Walk):
         (math.nan, {}, lambda: [Sync(2, "updates")]),
     ],
 )
+@pytest.mark.slow
 def test_a_reward_that_is_not_finite_never_reaches_the_buffer(value, settings, hooks):
     trainer = add(make_trainer(env=Glitch(value=value), **settings), *hooks())
     place = rf"reward'\) is {value} at row \[1, 1\] of the rollout (up to frame 18|after 12 frames)"
@@ -57,6 +60,7 @@ def glitch_in_a_worker(errors):
 
 
 @pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
+@pytest.mark.slow
 def test_nor_does_it_from_a_worker(tmp_path):
     worker = partial(MultiSyncCollector, [partial(glitch_in_a_worker, tmp_path / "errors")])
     trainer = add(make_trainer(collector=worker, owned=True), Throttle(train_freq=4))
@@ -66,7 +70,7 @@ def test_nor_does_it_from_a_worker(tmp_path):
     assert len(trainer.buffer) == 12
 
 
-def test_an_op_may_mend_the_reward_first():
+def test_an_op_may_replace_the_reward_first():
     trainer, key = make_trainer(env=Glitch()), ("next", "reward")
     trainer.register_op("batch_process", lambda rows: rows.set(key, rows[key].nan_to_num()))
     assert Run(add(trainer, Throttle(train_freq=4))).updates == 6
@@ -112,13 +116,16 @@ def test_weights_that_anything_else_has_made_nan_stop_the_run():
         ],
     ],
 )
+@pytest.mark.slow
 def test_a_run_with_no_update_or_no_sync_says_so_and_no_other_does(settings, hooks):
     trainer = add(make_trainer(**settings), *hooks())
-    found = [each.trap for each in explain(trainer).findings if "in the run" in each.trap]
+    found = [finding.trap for finding in explain(trainer).findings if "in the run" in finding.trap]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         events = Run(trainer).events
-    warned = [str(each.message).split(":")[0] for each in caught if "in the run" in str(each)]
+    warned = [
+        str(warning.message).split(":")[0] for warning in caught if "in the run" in str(warning)
+    ]
     lacking = "update" if "update" not in events else "target sync" if "sync" not in events else ""
     assert found == warned == [f"no {lacking} in the run"] * bool(lacking)
 

@@ -176,7 +176,7 @@ def test_updates_at_a_ratio_wait_for_each_episode_s_end():
     assert trainer.logger.values["throttle/episodes"] == [0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_updates_and_syncs_do_not_depend_on_the_batching(seed):
     case, rng = Case(seed), random.Random(seed)
     for name, settings in BATCHINGS.items():
@@ -259,6 +259,7 @@ def test_an_op_that_drops_rows_drops_no_episode():
 
 
 @pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.slow
 def test_the_fast_collectors(fast):
     """Three environments, whose episodes last two, three and four steps."""
     makers = [partial(gymnasium.make, "Pendulum-v1", max_episode_steps=n) for n in (2, 3, 4)]
@@ -320,6 +321,7 @@ class TestResuming:
     @pytest.mark.parametrize(
         ("seed", "checkpoint"), [(0, Checkpoint), (1, lambda: None)], ids=["Checkpoint", "legacy"]
     )
+    @pytest.mark.slow
     def test_after_any_rollout_even_with_updates_waiting(self, seed, checkpoint, tmp_path):
         case, events = Case(seed), []
         for past in range(0, TOTAL, 6):

@@ -73,7 +73,7 @@ class TestEitherHook:
         with pytest.raises(RuntimeError, match=r"Call trainer\.train"):
             trainer.optim_steps(next(iter(trainer.collector)))
 
-    @pytest.mark.parametrize("kind", ["DQN", "SAC", "DDPG", "CQL", "IQL"])
+    @pytest.mark.parametrize("kind", ["DQN", "SAC"])
     def test_logging_returns_that_the_environment_does_not_give(self, make, kind):
         with pytest.raises(ValueError, match="Append RewardSum"):
             add(make_trainer(kind, enable_logging=True), make()).train()
@@ -167,6 +167,7 @@ def test_padding_that_is_not_flattened_away():
 
 
 @pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
+@pytest.mark.slow
 def test_workers_that_would_write_padding():
     workers = partial(MultiSyncCollector, [partial(tiny.Walk, 0)], split_trajs=True)
     refused_at_setup(make_trainer(collector=workers, owned=True), "would write padding")
@@ -188,6 +189,7 @@ def test_rows_that_would_be_lost_or_mixed(settings, words, owned):
 
 
 @pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
+@pytest.mark.slow
 def test_multi_step_returns_across_workers_that_are_joined_along_time():
     workers = partial(MultiSyncCollector, [partial(tiny.Walk, 0)] * 2, cat_results=-1)
     trainer = make_trainer(

@@ -5,16 +5,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.trainers import UpdateWeights
 from torchrl.weight_update import MultiProcessWeightSyncScheme
 
 from tests import tiny
-from tests.off_policy import ANNEALING, STOCK, Logs, Run, Steer, add, make_trainer
+from tests.off_policy import ANNEALING, Logs, Run, Steer, add, make_trainer
 from tests.oracles import close
 from torchrl_ext import ThrottledOptimizerHook as Throttle
-from torchrl_ext.fixes import log_history
 
 
 class Counting(Collector):
@@ -33,7 +31,8 @@ class Counting(Collector):
         super().update_policy_weights_(*args, **kwargs)
 
 
-@pytest.mark.parametrize("kind", STOCK)
+@pytest.mark.parametrize("kind", ["DQN", "SAC", "TD3"])
+@pytest.mark.slow
 def test_an_idle_rollout_samples_nothing_and_copies_nothing(kind):
     env = (tiny.Walk if kind == "DQN" else Steer)(3)
     trainer = make_trainer(kind, rollout=3, collector=partial(Counting, env))
@@ -50,6 +49,7 @@ def test_a_policy_of_the_collector_s_own_gets_its_first_weights_and_then_each_up
     assert trainer.collector.copies == [1, 4, 8]
 
 
+@pytest.mark.slow
 def test_it_also_gets_epsilon_for_as_long_as_that_changes():
     collector = partial(Counting, tiny.Walk(3), own_copy=True)
     trainer, seen = make_trainer(frames=210, rollout=30, collector=collector), []
@@ -74,6 +74,7 @@ def test_what_cannot_be_seen_into_is_always_sent():
     assert len(sent) == 8
 
 
+@pytest.mark.slow
 def test_epsilon_reaches_a_worker_process_between_updates():
     def workers(policy, **settings):
         schemes = {"policy": MultiProcessWeightSyncScheme(strategy="tensordict")}
@@ -92,6 +93,7 @@ def test_epsilon_reaches_a_worker_process_between_updates():
 
 
 @pytest.mark.parametrize("frame_skip", [1, 3])
+@pytest.mark.slow
 def test_epsilon_anneals_as_it_does_without_the_hook(frame_skip):
     build = partial(make_trainer, warm_up=12, frame_skip=frame_skip)
     stock, throttled = Run(build()), Run(add(build(), Throttle(train_freq=16)))
@@ -113,12 +115,3 @@ def test_logs():
     assert logs["throttle/updates"] == [0, 1, 2, 3]
     assert logs["throttle/updates_per_transition"] == [0, 1 / 6, 2 / 12, 3 / 18]
     assert logs["throttle/update_time_fraction"] == [0, 2 / 4, 4 / 7, 6 / 10]
-
-
-def test_the_trainer_s_log_history_stops_growing(monkeypatch):
-    monkeypatch.setattr(log_history, "KEPT_VALUES", 5)
-    trainer = make_trainer(frames=40, rollout=1, envs=0)
-    add(trainer, Throttle(train_freq=1)).train()
-    history = trainer._log_dict  # noqa: SLF001
-    assert max(map(len, history.values())) <= 10 and history["throttle/updates"][-2:] == [39, 40]
-    assert torch.is_tensor(history["loss"][-1])

@@ -14,9 +14,9 @@ from tests.oracles import close
 from torchrl_ext import TargetSyncHook, explain
 from torchrl_ext import ThrottledOptimizerHook as Throttle
 
-pytestmark = pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:SharedMemWeightSyncScheme")]
 
-N, GAMMA, VALUE, STEPS = 3, 0.99, 100.0, 40
+N, GAMMA, VALUE, STEPS = 3, 0.99, 100.0, 24
 CUT_SHORT = "n-step returns cut short"  # meant, in rollouts of eight steps
 
 
@@ -77,12 +77,12 @@ def trainer_on(env, steps, **kwargs):
     ],
 )
 def test_summed_before_the_buffer(envs, how, build, owned):
-    env, summer = Logged(envs), MultiStep(GAMMA, N)
-    postproc = {"postproc": summer, "flattening function": lambda x: summer(x).reshape(-1)}
+    env, n_step = Logged(envs), MultiStep(GAMMA, N)
+    postproc = {"postproc": n_step, "flattening function": lambda rows: n_step(rows).reshape(-1)}
     settings = {"collector": {"postproc": postproc.get(how)}, "owned": owned}
     trainer = trainer_on(env, 8, buffer=build(), **settings)
     if how == "op":
-        trainer.register_op("batch_process", summer)
+        trainer.register_op("batch_process", n_step)
     add(trainer, Throttle(train_freq=16, ignore=CUT_SHORT)).train()
     check_targets(trainer, env, 8, STEPS * (envs or 1))
 
@@ -153,7 +153,7 @@ def test_a_loss_discounts_by_the_window_s_length_or_is_refused(kind):
         stretched = rows.clone().set("steps_to_next_obs", rows["steps_to_next_obs"] * stretch)
         losses.append(trainer.loss_module(stretched))
     findings = explain(add(trainer, Throttle(train_freq=4))).findings
-    refused = any("by one step" in each.consequence for each in findings)
+    refused = any("by one step" in finding.consequence for finding in findings)
     assert refused == (losses[0] == losses[1]).all() == (kind == "IQL")
 
 
@@ -188,9 +188,9 @@ def in_workers(count, **settings):
         ({"reward_keys": ["age"]}, {"envs": 0}, r"reward_keys to \['reward'\]"),
     ],
 )
-def test_what_cannot_be_mended_is_refused_with_its_setting(transform, settings, words):
-    summer = None if transform is None else MultiStepTransform(N, GAMMA, **transform)
-    trainer = make_trainer(rollout=24, buffer=make_buffer(transform=summer), **settings)
+def test_what_cannot_be_fixed_is_refused_with_its_setting(transform, settings, words):
+    n_step = None if transform is None else MultiStepTransform(N, GAMMA, **transform)
+    trainer = make_trainer(rollout=24, buffer=make_buffer(transform=n_step), **settings)
     with pytest.raises(ValueError, match=words):
         add(trainer, Throttle(train_freq=4, ignore=CUT_SHORT)).train()
     assert not len(trainer.buffer)

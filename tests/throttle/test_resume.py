@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -48,39 +49,47 @@ def check_joined(first, second, whole):
     assert first.epsilons + second.epsilons == whole.epsilons
 
 
-@pytest.mark.parametrize("stop", range(3, 24, 3))
 @pytest.mark.parametrize("unit", ["transitions", "updates"])
-def test_a_stop_after_any_rollout(build, stop, unit):
+@pytest.mark.filterwarnings("ignore:no (update|target sync) in the run")
+@pytest.mark.slow
+def test_a_stop_after_every_rollout(build, unit):
     whole = Run(add(make_trainer(rollout=3, warm_up=6, frame_skip=2), *hooks(unit)))
-    first = Run(add(build(frames=stop, frame_skip=2), *hooks(unit)))
-    second = Run(resume(add(build(frame_skip=2), *hooks(unit)[::-1])))
-    check_joined(first, second, whole)
-    assert whole.updates == 6 and len(second.trainer.buffer) == 24
-    close(second.epsilons[-1], 1 - 48 / ANNEALING)
-    assert torch.equal(second.first_target, first.weights[-1][1])
+    runs = [Run(add(build(frames=3, frame_skip=2), *hooks(unit)))]
+    for stop in range(6, 25, 3):
+        runs.append(Run(resume(add(build(frames=stop, frame_skip=2), *hooks(unit)[::-1]))))
+        assert torch.equal(runs[-1].first_target, runs[-2].weights[-1][1])
+    assert [event for run in runs for event in run.events] == whole.events
+    assert list(accumulate(run.updates for run in runs)) == whole.updates_after_rollout
+    assert [run.epsilons[-1] for run in runs] == whole.epsilons
+    assert whole.updates == 6 and len(runs[-1].trainer.buffer) == 24
+    close(whole.epsilons[-1], 1 - 48 / ANNEALING)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS[1:])  # the other tests have DQN
+@pytest.mark.slow
 def test_every_trainer(build, kind):
     first = Run(add(build(kind, frames=12), *hooks()))
-    second = Run(resume(add(build(kind), *hooks())))
-    expected = timeline(24, (8, 2), 6, 5, "transitions")
+    second = Run(resume(add(build(kind, frames=18), *hooks())))
+    expected = timeline(18, (8, 2), 6, 5, "transitions")
     assert first.events + second.events == [event for event, _ in expected]
     assert (second.trainer.buffer[:12] == first.trainer.buffer[:]).all()
 
 
+@pytest.mark.slow
 def test_a_buffer_that_the_collector_owns(build):
     whole = Run(add(make_trainer(rollout=3, warm_up=6, owned=True), *hooks()))
     first = Run(add(build(frames=12, owned=True), *hooks()))
     check_joined(first, Run(resume(add(build(owned=True), *hooks()))), whole)
 
 
+@pytest.mark.slow
 def test_the_sync_hook_alone(build):
     whole = Run(add(make_trainer(rollout=3, warm_up=6), hooks()[1]))
     first = Run(add(build(frames=12), hooks()[1]))
     check_joined(first, Run(resume(add(build(), hooks()[1]))), whole)
 
 
+@pytest.mark.slow
 def test_a_hard_update_keeps_its_count(build):
     build = partial(build, updater=partial(Hard, value_network_update_interval=3), warm_up=0)
     Run(add(build(frames=6), Throttle(train_freq=3)))
@@ -89,6 +98,7 @@ def test_a_hard_update_keeps_its_count(build):
     assert copied == [False, True, False, False, True]  # after updates 2 to 6
 
 
+@pytest.mark.slow
 def test_priorities_survive_a_checkpoint_that_holds_the_buffer_once(tmp_path):
     path = tmp_path / "saved"
     first = make_trainer(
@@ -99,10 +109,11 @@ def test_priorities_survive_a_checkpoint_that_holds_the_buffer_once(tmp_path):
         "replay_buffer"
     ]
     second = add(make_trainer(buffer=prioritized_buffer()), *hooks()).load_from_file(path)
-    trees = [each.buffer.sampler.state_dict()["_sum_tree"] for each in (first, second)]
+    trees = [trainer.buffer.sampler.state_dict()["_sum_tree"] for trainer in (first, second)]
     assert [trees[0][row] for row in range(24)] == [trees[1][row] for row in range(24)]
 
 
+@pytest.mark.slow
 def test_workers_with_their_own_epsilon(build):
     def workers(policy, **settings):
         schemes = {"policy": MultiProcessWeightSyncScheme(strategy="tensordict")}
@@ -116,6 +127,7 @@ def test_workers_with_their_own_epsilon(build):
     close(second.greedy_module.eps, 1 - 24 / ANNEALING)
 
 
+@pytest.mark.slow
 class TestACheckpointFromBeforeTheHooks:
     pytestmark = pytest.mark.filterwarnings("ignore:the run was resumed with an empty")
 
@@ -176,6 +188,7 @@ def test_a_lost_buffer_is_reported(tmp_path):
         (lambda: (hooks()[0], Sync(5, "updates")), {}, "unit=transitions.*unit=updates"),
     ],
 )
+@pytest.mark.slow
 def test_other_settings_are_refused(build, changed, settings, words):
     add(build(frames=12), *hooks()).train()
     with pytest.raises((ValueError, CheckpointError), match=words):
@@ -203,10 +216,8 @@ def test_a_trainer_is_wound_back_to_its_own_earlier_state():
 
     trainer.register_op("post_steps_log", rewind)
     expected = timeline(24, (8, 2), 0, 5, "transitions")
-    twice = [each for each in expected if each[1] <= 18] + [
-        each for each in expected if each[1] > 9
-    ]
-    assert Run(trainer).events == [event for event, _ in twice]
+    twice = [event for event, t in expected if t <= 18] + [event for event, t in expected if t > 9]
+    assert Run(trainer).events == twice
 
 
 FORMAT_1 = {

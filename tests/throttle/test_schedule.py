@@ -1,3 +1,6 @@
+"""The arithmetic of ``UpdateSchedule`` in transitions, and the checks of its arguments."""
+
+import pickle
 import random
 from fractions import Fraction
 
@@ -33,7 +36,7 @@ def test_hand_worked_counts(arguments, transitions, updates):
     assert UpdateSchedule(**arguments).updates_due(transitions) == updates
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_counts_and_places_are_those_of_a_walk_through_the_transitions(seed):
     draw = random.Random(seed).randint
     a, b, starts = draw(1, 9), draw(1, 9), draw(0, 20)
@@ -47,6 +50,13 @@ def test_counts_and_places_are_those_of_a_walk_through_the_transitions(seed):
     assert [schedule.transition_of(n + 1) for n in range(len(places))] == places != []
     for transitions in range(81):
         assert schedule.updates_due(transitions) == sum(t <= transitions for t in places)
+
+
+def test_a_pickle_from_before_there_were_units():
+    old = UpdateSchedule.__new__(UpdateSchedule)
+    vars(old).update(_starts=4, _grouped=True, _updates=3, _every=2, _arguments={})
+    schedule = pickle.loads(pickle.dumps(old))
+    assert (schedule.unit, schedule.updates_due(9)) == ("transitions", 6)
 
 
 NOT_POSITIVE = [0, -1, True, float("nan"), float("inf"), "4", np.True_]

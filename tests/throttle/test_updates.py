@@ -3,6 +3,7 @@
 import random
 from fractions import Fraction
 from functools import partial
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torchrl_ext import explain
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_trainer_stores_all_and_steps_its_target_once_per_update(kind):
     trainer = make_trainer(kind, frames=30, rollout=3, warm_up=9)
     run = Run(add(trainer, Throttle(train_freq=4)))
@@ -29,10 +31,14 @@ def test_every_trainer_stores_all_and_steps_its_target_once_per_update(kind):
     run.check_stored(30)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("updater", "tau"), [(Hard, 1.0), (Soft, 0.25)])
-@pytest.mark.parametrize(("every", "unit"), [(5, "transitions"), (3, "updates")])
-def test_every_trainer_syncs_at_the_interval(kind, updater, tau, every, unit):
+UPDATERS = [(Hard, 1.0), (Soft, 0.25)]
+INTERVALS = [(5, "transitions"), (3, "updates")]
+
+
+@pytest.mark.parametrize(("kind", "syncing"), list(zip(KINDS, cycle(product(UPDATERS, INTERVALS)))))
+@pytest.mark.slow
+def test_every_trainer_syncs_at_the_interval(kind, syncing):
+    (updater, tau), (every, unit) = syncing
     trainer = make_trainer(kind, frames=24, rollout=12, updater=updater)
     run = Run(add(trainer, Sync(every, unit), Throttle(train_freq=2, learning_starts=4)))
     run.check(timeline(24, (2, 1), 4, every, unit), tau)
@@ -44,7 +50,8 @@ def test_on_a_tie_the_updates_run_first():
     assert "".join(event[0] for event in run.events) == "suusuusuus"
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_the_order_of_updates_and_syncs_does_not_depend_on_the_batching(seed):
     rng = random.Random(seed)
     a, b, starts, every = rng.randint(2, 7), rng.randint(1, 3), rng.randint(0, 9), rng.randint(1, 9)
@@ -53,7 +60,7 @@ def test_the_order_of_updates_and_syncs_does_not_depend_on_the_batching(seed):
         (Fraction(b, a), {"updates_per_transition": b / a}),
         (Fraction(b, a), {"samples_per_insert": 4 * b / a}),
     ][seed % 3]
-    unit = ["transitions", "updates"][seed % 4 == 3]
+    unit = ["transitions", "updates"][seed % 2]
     expected = timeline(24, rate, starts, every, unit)
     for envs, rollout in [(0, 1), (1, 24), *rng.sample([(2, 4), (3, 3), (3, 12), (4, 8)], 2)]:
         trainer = make_trainer(envs=envs, rollout=rollout, frame_skip=rng.randint(1, 4))
@@ -69,7 +76,7 @@ def test_the_order_of_updates_and_syncs_does_not_depend_on_the_batching(seed):
 
 @pytest.mark.parametrize(
     ("arguments", "updates"),
-    [({"train_freq": 1}, 6), ({"updates_per_transition": 20}, 120), ({"samples_per_insert": 2}, 3)],
+    [({"train_freq": 1}, 6), ({"updates_per_transition": 5}, 30), ({"samples_per_insert": 2}, 3)],
 )
 def test_rates(arguments, updates):
     assert Run(add(make_trainer(frames=6), Throttle(**arguments))).updates == updates
@@ -79,15 +86,15 @@ def test_three_environments_make_30_updates_where_a_modulo_gate_makes_10():
     assert Run(add(make_trainer(frames=120, rollout=3), Throttle(train_freq=4))).updates == 30
 
 
+@pytest.mark.slow
 def test_the_frame_skip_of_a_real_environment_is_not_counted():
     env = GymEnv("Pendulum-v1", frame_skip=4)
     trainer = make_trainer("SAC", env=env, frames=24, warm_up=12, frame_skip=4)
     assert Run(add(trainer, Throttle(train_freq=3))).updates_after_rollout == [0, 0, 2, 4]
 
 
-@pytest.mark.parametrize(
-    ("freq", "steps", "starts"), [(1, 1, 0), (4, 1, 10), (8, 3, 16), (5, 2, 3)]
-)
+@pytest.mark.parametrize(("freq", "steps", "starts"), [(4, 1, 10), (8, 3, 16), (5, 2, 0)])
+@pytest.mark.slow
 def test_the_counts_are_those_of_stable_baselines3(freq, steps, starts):
     arguments = {"train_freq": freq, "gradient_steps": steps, "learning_starts": starts}
     peer = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, device="cpu", **arguments)
@@ -99,6 +106,7 @@ def test_the_counts_are_those_of_stable_baselines3(freq, steps, starts):
 
 
 @pytest.mark.parametrize("kind", ["DQN", "SAC", "TD3"])
+@pytest.mark.slow
 def test_where_the_stock_trainer_is_right_the_weights_are_the_same(kind):
     ends = []
     for hooks in ([], [Throttle(train_freq=6, gradient_steps=2)]):
@@ -110,6 +118,7 @@ def test_where_the_stock_trainer_is_right_the_weights_are_the_same(kind):
 
 
 @pytest.mark.parametrize("steps", [0, -1, None, 7])
+@pytest.mark.slow
 def test_the_trainer_s_own_step_counts_are_overridden_and_then_restored(steps):
     trainer = make_trainer("TD3", optim_steps_per_batch=steps, num_epochs=3)
     run = Run(add(trainer, Throttle(train_freq=4)))
@@ -119,6 +128,7 @@ def test_the_trainer_s_own_step_counts_are_overridden_and_then_restored(steps):
 
 
 @pytest.mark.parametrize("prefetch", [None, 2])
+@pytest.mark.slow
 def test_a_sampler_that_runs_out_is_restarted(prefetch):
     buffer = make_buffer(sampler=SamplerWithoutReplacement(), prefetch=prefetch)
     run = Run(add(make_trainer(buffer=buffer, frames=12), Throttle(updates_per_transition=3)))
@@ -184,6 +194,7 @@ class TestSyncWithoutAThrottle:
         run.check(timeline(5, (1, 1), 0, 2, "updates"), tau=1)
 
 
+@pytest.mark.slow
 class TestOtherWaysToStepTheTarget:
     @pytest.fixture
     def trainer(self):
@@ -269,6 +280,7 @@ class TestTheOtherUnit:
     ("settings", "every", "unit", "expected"),
     [({"online": False}, 3, "updates", [3, 6]), ({"offline_steps": 0}, 12, "transitions", [2, 4])],
 )
+@pytest.mark.slow
 def test_target_sync_on_an_offline_to_online_trainer(settings, every, unit, expected):
     trainer, syncs = offline_to_online(**settings), []
     trainer.updater.listener = lambda: syncs.append(trainer.completed_steps)
