@@ -1,6 +1,7 @@
 """The tests share one Ray instance of their own making, on loopback.
 
-Most of their time goes on starting actors, so each run proves as much as it can.
+Nearly all their time goes on actors that import torch as they start. So each run proves as much as
+it can, and actors are used again where their state allows that.
 """
 
 import os
@@ -39,18 +40,12 @@ from torchrl_ext import (
 )
 from torchrl_ext import TargetSyncHook as Sync
 from torchrl_ext import ThrottledOptimizerHook as Throttle
-from torchrl_ext.host.processes import (
-    ask_ray_buffer,
-    call_in_learners,
-    is_unsynchronised,
-    publish_weights,
-    step_learner,
-)
+from torchrl_ext.host.processes import ask_ray_buffer, is_unsynchronised
 
 # The pinned Ray has no wheel for Python 3.14, so it is not installed there.
 ray = pytest.importorskip("ray")
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_cpus": 0.25, "num_gpus": 0}
@@ -131,16 +126,22 @@ class Noting(torch.optim.SGD):
         super().step()
 
 
-def ray_learner(buffer, file, env=Slow, seconds=0.0, owned=True, workers=1, frames=48, **kwargs):
+def dqn_policy(actor):
+    return TensorDictSequential(
+        actor, EGreedyModule(Categorical(2), 1.0, 0.0, off_policy.ANNEALING)
+    )
+
+
+ROLLOUTS = {"frames_per_batch": 4, "init_random_frames": 8}
+
+
+def ray_learner(buffer, file, make_collector, seconds=0.0, frames=48, **kwargs):
     loss, actor = off_policy.make_loss("DQN")
-    greedy = EGreedyModule(Categorical(2), 1.0, 0.0, off_policy.ANNEALING)
+    policy = dqn_policy(actor)
     updater, optimizer = Diary(loss, value_network_update_interval=1000), Noting(loss.parameters())
     updater.file, optimizer.defaults["notes"] = file, (file, buffer.client(), seconds)
-    settings = {"frames_per_batch": 4, "init_random_frames": 8}
-    if owned:
-        settings["replay_buffer"] = buffer
     return DQNTrainer(
-        collector=collector(TensorDictSequential(actor, greedy), env, workers, **settings),
+        collector=make_collector(policy),
         total_frames=frames,
         frame_skip=1,
         optim_steps_per_batch=2,
@@ -148,7 +149,7 @@ def ray_learner(buffer, file, env=Slow, seconds=0.0, owned=True, workers=1, fram
         optimizer=optimizer,
         replay_buffer=buffer,
         target_net_updater=updater,
-        greedy_module=greedy,
+        greedy_module=policy[1],
         learner_backend="ray",
         learner_backend_options={"store_host": "127.0.0.1", "resources_per_rank": SMALL},
         progress_bar=False,
@@ -175,18 +176,18 @@ def check_episodes(stats, rows):
     for row in after:
         total = row["reward"].item() + (total if row["age"] > 1 else 0)
         episodes += [(int(row["age"]), round(total, 3))] if row["done"] else []
-    assert sorted(zip(stats.lengths, (round(x, 3) for x in stats.returns), strict=True)) == sorted(
-        episodes
-    )
+    returns = [round(total, 3) for total in stats.returns]
+    assert sorted(zip(stats.lengths, returns, strict=True)) == sorted(episodes)
 
 
 def says(caught, words):
-    return any(words in str(each.message) for each in caught)
+    return any(words in str(warning.message) for warning in caught)
 
 
 def test_the_ray_learner_stays_within_the_tolerance_whichever_side_is_slower(buffer, tmp_path):
-    settings = {"logger": Logs(), "log_interval": 0, "async_collection": True, "workers": 2}
-    trainer = ray_learner(buffer, tmp_path / "diary", SlowAtFirst, 0.2, **settings)
+    settings = {"logger": Logs(), "log_interval": 0, "async_collection": True}
+    workers = partial(collector, env=SlowAtFirst, workers=2, replay_buffer=buffer, **ROLLOUTS)
+    trainer = ray_learner(buffer, tmp_path / "diary", workers, 0.2, **settings)
     offer(trainer, RAY_LEARNER.pacing, Sync(10, "transitions"), Throttle(train_freq=2, tolerance=5))
     add(trainer, stats := EpisodeStatsHook())
     assert explain(trainer).findings == []
@@ -201,8 +202,9 @@ def test_the_ray_learner_stays_within_the_tolerance_whichever_side_is_slower(buf
 
 
 def test_the_ray_learner_in_step_with_its_collector_stops_and_resumes(buffer, tmp_path):
+    worker = partial(collector, **ROLLOUTS)  # a worker takes weights from one learner only
     for frames in (20, 48):
-        trainer = ray_learner(buffer, tmp_path / "diary", owned=False, frames=frames)
+        trainer = ray_learner(buffer, tmp_path / "diary", worker, frames=frames)
         offer(trainer, RAY_LEARNER.pacing, Throttle(train_freq=2), Sync(10, "transitions"))
         offer(trainer, RAY_LEARNER.values, *(hook() for hook in VALUE_HOOKS))
         offer(trainer, RAY_LEARNER.checks, LogProbCheckHook(), TargetKLHook(1))
@@ -213,27 +215,31 @@ def test_the_ray_learner_in_step_with_its_collector_stops_and_resumes(buffer, tm
 
 
 def test_the_sync_hook_alone_on_the_ray_learner(buffer, tmp_path):
-    trainer = ray_learner(buffer, tmp_path / "diary", frames=16, batch_size=2 * off_policy.BATCH)
+    settings = {"batch_size": 2 * off_policy.BATCH, "logger": Logs(), "log_interval": 0}
+    worker = partial(collector, replay_buffer=buffer, **ROLLOUTS)
+    trainer = ray_learner(buffer, tmp_path / "diary", worker, frames=16, **settings)
     # Here the trainer's batch size overrules the buffer's.
     assert f"on {2 * off_policy.BATCH} rows each" in " ".join(str(explain(trainer)).split())
     with on_the_fast_path(trainer, RAY_LEARNER) as caught:
         add(trainer, Sync(3, "updates")).train()
     assert says(caught, "collector runs eagerly")
     assert read(tmp_path / "diary")[0] == (["update"] * 3 + ["sync"]) * 2
+    # A sync splits the second pair of updates into two requests, and only the first is logged.
+    assert trainer.logger.values["optim_steps"] == [2, 3, 6]
+    assert trainer.greedy_module.eps.item() == pytest.approx(1 - 16 / off_policy.ANNEALING)
+    assert ask_ray_buffer(buffer, len) == 16
 
 
 def test_a_local_learner_with_a_ray_collector():
-    trainer = off_policy.make_trainer(
-        frames=48, rollout=4, warm_up=8, collector=partial(collector, workers=2)
-    )
+    trainer = off_policy.make_trainer(frames=48, rollout=4, warm_up=8, collector=collector)
     events = []
     trainer.optimizer.register_step_pre_hook(lambda *_: events.append("update"))
     trainer.updater.listener = lambda: events.append("sync")
     assert not is_unsynchronised(trainer.collector)
     offer(trainer, RAY_COLLECTOR.pacing, Throttle(train_freq=2), Sync(10, "transitions"))
-    known, stats = ["environments share a seed"], EpisodeStatsHook()  # these workers do
+    stats = EpisodeStatsHook()
     with on_the_fast_path(trainer, RAY_COLLECTOR) as caught:
-        said = explain(add(trainer, LoopCheckHook("raise", ignore=known), stats))
+        said = explain(add(trainer, LoopCheckHook("raise"), stats))
         trainer.train()
     assert says(caught, "collector runs eagerly, because it is a RayCollector")
     assert events == expected(48, **PACE) and said.updates_per_rollout == 2
@@ -270,58 +276,62 @@ def test_the_example():
     assert "1,280 transitions, 64 updates" in done.stdout, done.stderr[-3000:]
 
 
-def test_n_step_returns_in_a_ray_buffer_are_refused_with_their_setting():
-    buffer = RayReplayBuffer(
-        replay_buffer_cls=TensorDictReplayBuffer,
-        storage=partial(LazyTensorStorage, 10),
-        transform_factory=partial(MultiStepTransform, 3, 0.99),
-        batch_size=off_policy.BATCH,
-        remote_config=SMALL,
-    )
+def test_n_step_returns_in_a_ray_buffer_are_refused_with_their_setting(buffer):
+    def append(real):
+        real.append_transform(MultiStepTransform(3, 0.99))
+
+    def remove(real):
+        del real.transform[0]
+
     trainer = off_policy.bare_trainer()
     ReplayBufferTrainer(buffer, flatten_tensordicts=True).register(trainer)
-    with pytest.raises(ValueError, match=r"done_keys=\['done', 'truncated'\]"):
-        add(trainer, Throttle(train_freq=4)).train()
-    buffer.shutdown()
+    ask_ray_buffer(buffer, append)
+    try:
+        with pytest.raises(ValueError, match=r"done_keys=\['done', 'truncated'\]"):
+            add(trainer, Throttle(train_freq=4)).train()
+    finally:
+        ask_ray_buffer(buffer, remove)
 
 
-def test_host_reaches_into_the_ray_buffer_and_the_ray_learner(buffer, tmp_path):
-    trainer = ray_learner(buffer, tmp_path / "diary", frames=8, logger=Logs(), log_interval=0)
-    trainer.collector.init_random_frames = 99  # so that the trainer's own loop makes no update
-
-    def step_both_updaters(worker):
-        for updater in (worker.learner.target_net_updater, worker.objects.target_net_updater):
-            updater.counter = updater.value_network_update_interval - 1
-            updater.step()
-
-    def reach():
-        assert ask_ray_buffer(buffer, len) == len(buffer) > 0
-        step_learner(trainer, 2)
-        call_in_learners(trainer, step_both_updaters)
-        publish_weights(trainer, force=True)
-
-    trainer.register_op("post_steps", reach)
-    trainer.train()
-    assert read(tmp_path / "diary")[0] == ["update", "update", "sync", "sync"] * 2
-    assert trainer.logger.values["optim_steps"] == [2, 4]
-    assert trainer.greedy_module.eps.item() == pytest.approx(1 - 8 / off_policy.ANNEALING)
+def test_episodes_cannot_be_read_back_from_a_ray_buffer(buffer):
+    trainer = off_policy.bare_trainer()
+    trainer.collector.replay_buffer, trainer.collector.extend_buffer = buffer, False
+    ReplayBufferTrainer(buffer, flatten_tensordicts=True).register(trainer)
+    with pytest.raises(ValueError, match=r"is on Ray.*trainer alone"):
+        add(trainer, Throttle(train_freq=1, unit="episodes")).train()
 
 
 @pytest.fixture(scope="module")
-def actor_and_its_workers():
-    """Each run goes on with the actor and the workers that the one before has left."""
+def two_workers():
+    """An actor, its workers, and their first rollout. Each run goes on where the last one left."""
     actor = tiny.make_actor()
     workers = collector(actor, workers=2, frames_per_batch=tiny.ROWS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(workers, "shutdown", lambda: None)
-        yield actor, workers
+        yield actor, workers, next(iter(workers))
     workers.shutdown()
+
+
+def test_stock_ray_workers_all_count_their_trajectories_from_zero(two_workers):
+    """When this fails, fixes/ray_trajectory_ids.py can go."""
+    _, _, rollout = two_workers
+    assert rollout["collector", "traj_ids"].reshape(2, -1)[:, 0].tolist() == [0, 0]
+
+
+def test_episodes_are_counted_over_all_ray_workers(two_workers):
+    _, workers, _ = two_workers
+    trainer = off_policy.make_trainer("plain", collector=lambda *_, **__: workers, frames=tiny.ROWS)
+    throttle = Throttle(unit="episodes", updates_per_transition=1)
+    add(trainer, throttle).train()
+    ends = trainer.buffer[:]["next", "done"].reshape(2, -1).nonzero().tolist()
+    assert throttle.episodes == len(ends)
+    assert throttle.updates == max(2 * step + worker + 1 for worker, step in ends)
 
 
 @pytest.mark.parametrize("hook", VALUE_HOOKS)
 @pytest.mark.filterwarnings("ignore:.*runs eagerly")
-def test_on_policy_hooks_with_a_ray_collector(hook, actor_and_its_workers):
-    actor, workers = actor_and_its_workers
+def test_on_policy_hooks_with_a_ray_collector(hook, two_workers):
+    actor, workers, _ = two_workers
     loss, check = ClipPPOLoss(actor, tiny.make_critic()), LogProbCheckHook()
     trainer = tiny.PPOTrainer(
         collector=workers,
@@ -340,7 +350,7 @@ def test_on_policy_hooks_with_a_ray_collector(hook, actor_and_its_workers):
     epochs = watch.train(add(trainer, FastUpdateHook()))
     assert check.report.ok
     for epoch in epochs:
-        seen = torch.cat([each[watch.ROW] for each in epoch.minibatches]).sort().values
+        seen = torch.cat([rows[watch.ROW] for rows in epoch.minibatches]).sort().values
         assert torch.equal(seen, watch.in_order(epoch.rollout)[watch.ROW])
         if hook is not InLossValueHook:
             due = epoch.first if hook is RolloutValueHook else epoch
