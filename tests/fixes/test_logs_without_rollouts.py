@@ -10,7 +10,8 @@ def trainer_with(log):
     trainer = bare_trainer(logger=Logs(), log_interval=0)
     trainer.collector.replay_buffer, trainer.collector.extend_buffer = trainer.buffer, True
     trainer.target_net_updater = trainer.updater
-    trainer.register_op("process_optim_batch", ReplayBufferTrainer(trainer.buffer).sample)
+    replay = ReplayBufferTrainer(trainer.buffer, flatten_tensordicts=True)
+    trainer.register_op("process_optim_batch", replay.sample)
     trainer.register_op("pre_steps_log", log)
     return trainer
 
