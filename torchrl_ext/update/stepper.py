@@ -52,8 +52,8 @@ class FastStepper(Previewer, OptimizationStepper):
         self, stock: OptimizationStepper | None, captures: bool, stacker: MetricStacker | None
     ) -> None:
         kind = _TD3Updates if type(stock) is TD3OptimizationStepper else _SingleUpdates
-        vars(self).update(stock=stock, updates=kind(stock, captures))
-        vars(self).update(stacker=stacker if stock is None else None)
+        stacker = stacker if stock is None else None
+        self.__dict__.update(stock=stock, updates=kind(stock, captures), stacker=stacker)
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("stock"), name)

@@ -128,7 +128,7 @@ def _take_over_ops(
 def _follow_renamed_keys(source: EstimatorSource, loss: LossModule) -> None:
     """Keep up with keys that were renamed on the loss alone, which ``PPOTrainer`` does not."""
     critic = source.critic
-    if critic is None or getattr(loss, "critic_network", None) is not critic:
+    if getattr(loss, "critic_network", None) is not critic or critic is None:
         return
     value_key = loss_key(loss, "value")
     if is_stock(source.estimator) and value_key in critic.out_keys:

@@ -111,6 +111,9 @@ def _feed_forward_values(
             # Always a copy, so a critic that works in place cannot change the rollout.
             chunk[key] = torch.cat(parts) if len(parts) > 1 else parts[0].clone()
         output = critic(assemble(chunk, [stop - start])).get(value_key)
+        if chunk_size == total:
+            values = output
+            break
         if not start:
             values = output.new_empty(total, *output.shape[1:])
         values[start:stop] = output

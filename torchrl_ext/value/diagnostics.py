@@ -1,5 +1,6 @@
 """What to report about an estimate: where a NaN came from, and the statistics for the logger."""
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -48,16 +49,16 @@ def statistics(outputs: Outputs, keys: Keys, valid: Tensor | None) -> dict[str, 
     They are the advantages' mean and standard deviation, and the critic's explained variance,
     ``1 - Var(target - value) / Var(target)``. That is left out if the targets are constant.
     """
-    advantage = without_padding(outputs[keys.advantage], valid)
-    numbers = [*torch.std_mean(advantage, correction=0)]
-    if keys.value in outputs and keys.value_target in outputs:
-        value = without_padding(outputs[keys.value], valid)
-        target = without_padding(outputs[keys.value_target], valid)
-        numbers += [target.var(correction=0), (target - value).var(correction=0)]
-    std, mean, *variances = torch.stack(numbers).tolist()  # a GPU is waited for once
+    has_critic = keys.value in outputs and keys.value_target in outputs
+    wanted = [keys.advantage, keys.value, keys.value_target] if has_critic else [keys.advantage]
+    parts = [without_padding(outputs[key], valid) for key in wanted]
+    # One copy, so that a GPU is waited for once. NumPy's variance is the quicker on few numbers.
+    numbers = torch.cat(parts).numpy(force=True).astype(np.float64)
+    advantage, of_critic = numbers[: len(parts[0])], numbers[len(parts[0]) :]
 
     prefix = key_name(keys.advantage)
-    logs = {f"{prefix}/mean": mean, f"{prefix}/std": std}
-    if variances and variances[0] > 0:
-        logs[f"{prefix}/explained_variance"] = 1 - variances[1] / variances[0]
+    logs = {f"{prefix}/mean": float(advantage.mean()), f"{prefix}/std": float(advantage.std())}
+    value, target = of_critic.reshape(2, len(of_critic) // 2)
+    if (target != target[:1]).any():
+        logs[f"{prefix}/explained_variance"] = float(1 - (target - value).var() / target.var())
     return logs

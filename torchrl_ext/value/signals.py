@@ -64,7 +64,8 @@ def expand_like(tensor: Tensor, like: Tensor, key: NestedKey) -> Tensor:
             f"{list(like.shape)}. The critic must give one value for each reward: [..., 1] for "
             "one agent, [..., n_agents, 1] for per-agent rewards."
         )
-    return tensor.view(shape).expand_as(like)
+    tensor = tensor.view(*shape)
+    return tensor if shape == like.shape else tensor.expand_as(like)
 
 
 def find_time_dim(data: TensorDictBase, requested: int | None) -> int:
