@@ -1,28 +1,37 @@
-"""Compare the gradients of two losses on the same networks."""
+"""``check_loss``: compare the gradients of two losses on the same networks.
 
-from collections.abc import Callable, Mapping
+``loss_gradients.py`` calls the losses, and ``loss_pairing.py`` says which of their parameters are
+the same. This file shakes those, compares, and finds out what a difference depends on.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
-from typing import NamedTuple, cast
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.utils import NestedKey, expand_as_right
+from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_ext.common.numbers import some
 from torchrl_ext.common.rollouts import key_name, path_of
-from torchrl_ext.loop_check.loss_gradients import Borrowed, Loss
-from torchrl_ext.loop_check.loss_pairing import Gradients, Variable, pair_parameters, sync_targets
+from torchrl_ext.loop_check.gradients import ParamGradients
+from torchrl_ext.loop_check.loss_gradients import LossRunner
+from torchrl_ext.loop_check.loss_pairing import Variable, pair_parameters, sync_targets
+from torchrl_ext.loop_check.record import Loss
+from torchrl_ext.loop_check.rows import after_step, named, tensors_by_key
 from torchrl_ext.rules.objects import reachable
 
-# The share of each weight that is kept, and the size of the noise. The first shrinks the networks,
-# so that a tanh does not saturate. The next keep PPO's ratios near 1. The last take many out of the
-# clip range, and are repeated since only some directions make a network and its target disagree.
+# The fraction of each weight that is kept, and the size of the noise. The first shrinks the
+# networks, so that a tanh does not saturate. The next keep PPO's ratios near 1. The last take many
+# out of the clip range, and are repeated since only some directions make a network and its target
+# disagree.
 _SHAKES = ((0.1, 0.05), (1, 0.01), *[(1, 0.1)] * 4, *[(1, 0.3)] * 14)
-# A gradient below this share of the whole may be a zero that rounding has missed.
+# A gradient below this fraction of the whole may be a zero that rounding has missed.
 _NEGLIGIBLE = 1e-3
+
+BothGradients = tuple[ParamGradients, ParamGradients]
+"""Those of the loss, and those of the reference."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +46,7 @@ class LossReport:
 
     @property
     def ok(self) -> bool:
+        """Whether the losses agree."""
         return not self.networks
 
     def __bool__(self) -> bool:
@@ -51,20 +61,53 @@ def check_loss(
 ) -> LossReport:
     """Check that ``loss`` has the gradients of ``reference``, such as a stock TorchRL loss.
 
-    The weights are shaken, so that target networks lag and ratios clip, and some transitions are
-    made to end an episode. Both losses draw the same random numbers. The losses, the batch,
-    ``.grad`` and the random state are left as they were.
+    A loss of your own nearly always equals one of TorchRL's at some setting, such as with your new
+    term's coefficient at 0. Losses that differ by a constant agree. A gradient that is not finite
+    never does.
+
+    **What it does.** A fresh batch hides faults: every ratio is 1, each target equals its network,
+    and no episode may have ended. So each target network is set to the network that it follows,
+    and the trained weights then get noise, 20 times. A quarter of the transitions are made to
+    terminate, and another quarter are truncated. Every random draw starts from the same state, so
+    that the two losses may sample in any order. Both losses, the batch, ``.grad`` and the random
+    state end as they were.
+
+    **What to pass.**
+
+    - Build the reference on your own networks, just before the check. Give ``SACLoss`` and
+      ``TD3Loss`` a list of your critics, since they reinitialise a single one, and give ``SACLoss``
+      your alpha as ``alpha_init``. Their copies are paired with yours by value.
+    - A target network may have any name, and may lag. It is a module that no gradient reaches,
+      with the shapes of one that is trained. Of twin critics, it follows the nearer.
+    - Match the reference's defaults. ``SACLoss``, ``TD3Loss`` and ``ClipPPOLoss`` use a smooth L1
+      loss for the critic unless you ask for ``"l2"``.
+    - Compare terms one by one if they have separate backward passes. An actor's term that also
+      reaches the critics is harmless there, but differs from TorchRL's. Call
+      ``requires_grad_(False)`` on the critics, build the reference, and compare the actor's terms.
+
+    **Limits.**
+
+    - The weights are shaken in place. Do not call it while a collector's thread runs the same
+      networks.
+    - Rewards and advantages are not changed. Use a batch that has both signs if your loss treats
+      them apart.
+    - Where a tanh saturates on a sampled action, correct formulas for its log-probability
+      disagree. Such shakes are skipped, except the first, which shrinks the weights to a tenth. If
+      that saturates too and the losses differ, the report says so.
+    - Draws agree if they have the same size and distribution. Dropout within stacked critics does
+      not.
 
     Args:
         loss: A module or function of a batch. It returns a tensor, a TensorDict or dict whose
             ``loss*`` terms are added up, or a pair of a tensor and a dict.
         reference: Another, built on the same networks. Each may have its own target networks.
-        batch: Transitions with every key that either loss reads.
+        batch: At least 4 transitions, with every key that either loss reads.
         rtol: The relative difference that a parameter's two gradients may have.
 
     Returns:
         A report that is true if they agree, as is its ``ok``. Otherwise ``networks`` names those
-        that differ, and ``inputs`` the keys that the difference depends on.
+        that differ, and ``inputs`` the keys that the difference depends on. Printed, it marks a key
+        that moves your gradient and not the reference's as "only in the loss".
 
     Raises:
         ValueError: If the losses' networks cannot be paired, or all gradients are zero.
@@ -80,35 +123,34 @@ def check_loss(
         False
     """
     _validate(loss, reference, batch, rtol)
-    losses = {"loss": loss, "reference": reference}
-    borrowed, generator = Borrowed(losses), torch.Generator().manual_seed(0)
+    losses = [loss, reference]
+    runner = LossRunner(losses)
+    generator = torch.Generator().manual_seed(0)
     batch = _with_episode_ends(batch, reference)
-    with borrowed.restored():
-        reached = borrowed.gradients(loss, batch), borrowed.gradients(reference, batch)
-        variables = pair_parameters(losses, *reached)
-        _require_same_networks(variables, reached, losses)
+
+    def gradients_on(batch: TensorDictBase) -> BothGradients:
+        return runner.gradients(loss, batch), runner.gradients(reference, batch)
+
+    with runner.restoring():
+        ours, theirs = gradients_on(batch)
+        variables = pair_parameters(losses, ours, theirs)
+        _require_same_networks(variables, (ours, theirs), losses)
         # Only trained weights are shaken after this, so every target lags by the same amount.
-        sync_targets(losses, {**reached[0], **reached[1]})
+        sync_targets(losses, ours | theirs)
 
-        def measure(batch: TensorDictBase, chosen: list[Variable]) -> _Pair:
-            first, second = borrowed.gradients(loss, batch), borrowed.gradients(reference, batch)
-            return _Pair(_by_variable(first, chosen), _by_variable(second, chosen))
-
-        largest = 0.0
+        has_any_gradient = False
         for trial, (kept, size) in enumerate(_SHAKES):
             for variable in variables:
                 variable.shake(kept, size, generator)
-            gradients = measure(batch, variables)
-            saturated = borrowed.saturated
+            gradients = gradients_on(batch)
+            saturated = runner.saturated
             if saturated and trial > 0:
                 continue  # correct losses disagree there
-            differing = _differing(variables, gradients, rtol)
-            if differing:
-                inputs = _inputs_that_matter(partial(measure, chosen=differing), batch, rtol)
-                groups = _by_network(differing, losses)
-                return _report(groups, inputs, partial(measure, batch), saturated)
-            largest = max(largest, _norm(gradients.loss))
-    if not largest:
+            if differing := _differing(variables, gradients, rtol):
+                inputs = _inputs_that_matter(differing, gradients_on, batch, rtol)
+                return _report(_by_network(differing, losses), gradients, inputs, saturated)
+            has_any_gradient |= bool(_stacked(variables, gradients).any())
+    if not has_any_gradient:
         raise ValueError(
             "every gradient of both losses is zero, so there is nothing to compare. Pass a batch "
             "whose advantages and masks are not all zero."
@@ -116,22 +158,12 @@ def check_loss(
     return LossReport()
 
 
-class _Pair(NamedTuple):
-    """Each loss's gradient for some variables."""
-
-    loss: list[Tensor]
-    reference: list[Tensor]
-
-    def vectors(self) -> tuple[Tensor, Tensor]:
-        return torch.cat(self.loss), torch.cat(self.reference)
-
-
 def _validate(loss: object, reference: object, batch: object, rtol: float) -> None:
     if not (callable(loss) and callable(reference) and isinstance(batch, TensorDictBase)):
-        given = ", ".join(type(argument).__name__ for argument in (loss, reference, batch))
         raise TypeError(
-            f"check_loss takes two callables and a TensorDict, got {given}. Pass the losses "
-            "themselves, and not their results."
+            f"check_loss takes two callables and a TensorDict, got {type(loss).__name__}, "
+            f"{type(reference).__name__}, {type(batch).__name__}. Pass the losses themselves, and "
+            "not their results."
         )
     if batch.numel() < 4:
         raise ValueError(
@@ -143,96 +175,106 @@ def _validate(loss: object, reference: object, batch: object, rtol: float) -> No
 
 
 def _require_same_networks(
-    variables: list[Variable], reached: tuple[Gradients, Gradients], losses: Mapping[str, Loss]
+    variables: list[Variable], gradients: BothGradients, losses: Sequence[Loss]
 ) -> None:
     """Refuse a reference that was built on other networks, or on copies that have since parted."""
-    if not any(variable.is_common_to(*reached) for variable in variables):
+    only_ours, only_theirs, has_one_in_common = [], [], False
+    for variable in variables:
+        if not variable.is_trained_by(gradients[1]):
+            only_ours.append(variable)
+        elif not variable.is_trained_by(gradients[0]):
+            only_theirs.append(variable)
+        else:
+            has_one_in_common |= not variable.may_be_tied_by_chance
+    if not has_one_in_common:
         raise ValueError(
             "the two losses train no network in common, so there is nothing to compare. Build the "
             "reference on the loss's own modules just before the check, and detach neither result."
         )
-    theirs, ours = (
-        _by_network([each for each in variables if not each.is_trained_by(side)], losses)
-        for side in reached
-    )
-    if ours and theirs:
+    if only_ours and only_theirs:
+        ours = some(list(_by_network(only_ours, losses)))
+        theirs = some(list(_by_network(only_theirs, losses)))
         raise ValueError(
-            f"only the loss trains {some(list(ours))}, and only the reference trains "
-            f"{some(list(theirs))}. Their values differ, so they cannot be paired. Build the "
-            "reference just before the check, with a list of your critics (TorchRL reinitialises "
-            "a single one), and with your alpha as alpha_init."
+            f"only the loss trains {ours}, and only the reference trains {theirs}. Their values "
+            "differ, so they cannot be paired. Build the reference just before the check, with a "
+            "list of your critics (TorchRL reinitialises a single one), and with your alpha as "
+            "alpha_init."
         )
-
-
-def _by_variable(gradients: Gradients, variables: list[Variable]) -> list[Tensor]:
-    return [variable.gradient(gradients).flatten() for variable in variables]
-
-
-def _norm(parts: list[Tensor]) -> float:
-    return torch.cat(parts).nan_to_num(0, 0, 0).norm().item()
-
-
-def _tensors(batch: TensorDictBase) -> dict[NestedKey, Tensor]:
-    return cast("dict[NestedKey, Tensor]", dict(batch.items(True, True)))
 
 
 def _with_episode_ends(batch: TensorDictBase, reference: Loss) -> TensorDictBase:
     """Return a copy in which every fourth transition terminates, and the next is truncated."""
-    place = torch.arange(batch.numel()).reshape(batch.shape) % 4
-    ends = {"terminated": place == 0, "truncated": place == 1, "done": place <= 1}
+    phase = torch.arange(batch.numel()).reshape(batch.shape) % 4
+    ends = {"terminated": phase == 0, "truncated": phase == 1, "done": phase <= 1}
     keys = getattr(reference, "tensor_keys", None)
-    ends |= {path_of(getattr(keys, name, name))[-1]: rows for name, rows in ends.items()}
     batch = batch.detach().clone()
-    for key, flag in _tensors(batch).items():
-        path = path_of(key)
-        if path[0] == "next" and path[-1] in ends:
-            rows = expand_as_right(ends[path[-1]].to(flag.device), flag)
-            batch.set(key, flag.masked_fill(rows, 1))
+    for name, rows in ends.items():
+        renamed = path_of(getattr(keys, name, name))[-1]
+        for key, flag in named(after_step(tensors_by_key(batch)), name, renamed).items():
+            batch.set(key, flag.masked_fill(expand_as_right(rows.to(flag.device), flag), 1))
     return batch
 
 
-def _differing(variables: list[Variable], gradients: _Pair, rtol: float) -> list[Variable]:
-    floor = _NEGLIGIBLE * _norm(gradients.reference)
-    return [
-        variable
-        for variable, first, second in zip(variables, *gradients, strict=True)
-        if not _within(first - second, rtol * (second.norm().item() + floor))
+def _stacked(variables: list[Variable], gradients: BothGradients) -> Tensor:
+    """The loss's and the reference's gradient for these variables, as ``[2, numbers]``."""
+    ours, theirs = gradients
+    pairs = [
+        torch.stack([variable.gradient(ours), variable.gradient(theirs)]) for variable in variables
     ]
+    return torch.cat(pairs, 1)
 
 
-def _within(difference: Tensor, tolerance: float) -> bool:
+def _differing(variables: list[Variable], gradients: BothGradients, rtol: float) -> list[Variable]:
+    floor = _NEGLIGIBLE * _stacked(variables, gradients)[1].nan_to_num(0, 0, 0).norm()
+    differing = []
+    for variable in variables:
+        ours, theirs = _stacked([variable], gradients)
+        if not _is_within(ours - theirs, rtol * (theirs.norm() + floor)):
+            differing.append(variable)
+    return differing
+
+
+def _is_within(difference: Tensor, tolerance: Tensor) -> bool:
     """False if it is not finite."""
     return bool(difference.isfinite().all() & (difference.norm() <= tolerance))
 
 
 def _inputs_that_matter(
-    measure: Callable[[TensorDictBase], _Pair], batch: TensorDictBase, rtol: float
+    variables: list[Variable],
+    gradients_on: Callable[[TensorDictBase], BothGradients],
+    batch: TensorDictBase,
+    rtol: float,
 ) -> dict[str, str]:
     """Change each key in turn. Return those that move the difference, with who reads them."""
-    before = torch.stack(measure(batch).vectors()).nan_to_num(1, 1, 1)
-    tolerance = rtol * (before[0] - before[1]).norm().item() + 1e-6 * before.norm().item()
-    readers = {(True, False): " (only in the reference)", (False, True): " (only in the loss)"}
+
+    def measure(batch: TensorDictBase) -> Tensor:
+        return _stacked(variables, gradients_on(batch)).nan_to_num(1, 1, 1)
+
+    before = measure(batch)
+    tolerance = rtol * (before[0] - before[1]).norm() + 1e-6 * before.norm()
+    readers = {(False, True): " (only in the reference)", (True, False): " (only in the loss)"}
     inputs = {}
-    for key, entry in _tensors(batch).items():
+    for key, tensor in tensors_by_key(batch).items():
         # Another row's value is a valid one. A constant, such as CartPole's reward, is halved.
-        changed = entry.roll(1, batch.batch_dims - 1)
-        if entry.is_floating_point() and changed.equal(entry):
-            changed = entry / 2
-        after = torch.stack(measure(batch.copy().set(key, changed)).vectors()).nan_to_num(1, 1, 1)
-        first, second = after - before
-        if not _within(first - second, tolerance):
-            inputs[key_name(key)] = readers.get((not first.any(), not second.any()), "")
+        changed = tensor.roll(1, batch.batch_dims - 1)
+        if tensor.is_floating_point() and changed.equal(tensor):
+            changed = tensor / 2
+        ours, theirs = measure(batch.copy().set(key, changed)) - before
+        if not _is_within(ours - theirs, tolerance):
+            inputs[key_name(key)] = readers.get((bool(ours.any()), bool(theirs.any())), "")
     return inputs
 
 
-def _by_network(variables: list[Variable], losses: Mapping[str, Loss]) -> dict[str, list[Variable]]:
+def _by_network(variables: list[Variable], losses: Sequence[Loss]) -> dict[str, list[Variable]]:
     """Group by the attribute or variable that holds each, in the loss or else in the reference."""
-    ours, theirs = map(_network_names, losses.values())
+    ours, theirs = map(_network_names, losses)
+    all_names = theirs | ours
     groups: dict[str, list[Variable]] = {}
-    # Equal biases of several networks are one variable. They come last, and are often explained.
+    # Equal biases of several networks are one variable. They come last, and are left out if one of
+    # their networks differs anyway.
     for variable in sorted(variables, key=lambda variable: len(variable.slots)):
-        params = dict(variable.slots).keys()
-        names = sorted({(theirs | ours)[param] for param in params & ours.keys() or params})
+        params = variable.params & ours.keys() or variable.params
+        names = sorted({all_names[param] for param in params})
         if len(names) == 1 or groups.keys().isdisjoint(names):
             groups.setdefault(" or ".join(names), []).append(variable)
     return groups
@@ -246,32 +288,37 @@ def _network_names(loss: Loss) -> dict[Tensor, str]:
             paths.setdefault(value, path.split("."))
     # Go past a holder of them all, such as "agent", but stop short of "layer.weight".
     levels = zip(*paths.values(), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
-    depth = max(1, min(shared + 1, max(map(len, paths.values()), default=0) - 2))
+    shared_levels = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    longest = max(map(len, paths.values()), default=0)
+    depth = max(1, min(shared_levels + 1, longest - 2))
     return {param: ".".join(path[:depth]) for param, path in paths.items()}
 
 
 def _report(
-    groups: dict[str, list[Variable]],
+    networks: dict[str, list[Variable]],
+    gradients: BothGradients,
     inputs: dict[str, str],
-    measure: Callable[[list[Variable]], _Pair],
     saturated: bool,
 ) -> LossReport:
     # On one line, since pytest escapes a repr's line breaks.
-    parts = [f"{name}: {_describe(*measure(group).vectors())}" for name, group in groups.items()]
+    parts = [
+        f"{name}: {_describe(*_stacked(variables, gradients))}"
+        for name, variables in networks.items()
+    ]
     listed = ", ".join(map("".join, inputs.items()))
     parts.append(f"the difference depends on {listed or 'no input'}")
     if saturated:
         parts.append("a tanh saturates on the sampled actions, which may be the cause")
-    return LossReport(list(groups), list(inputs), f"the losses differ in {'; '.join(parts)}")
+    return LossReport(list(networks), list(inputs), f"the losses differ in {'; '.join(parts)}")
 
 
-def _describe(first: Tensor, second: Tensor) -> str:
+def _describe(ours: Tensor, theirs: Tensor) -> str:
     """Say how the loss's gradient for a network differs from the reference's."""
-    for who, gradient in (("the loss", first), ("the reference", second)):
+    for who, gradient in (("the loss", ours), ("the reference", theirs)):
         if not gradient.isfinite().all():
             return f"{who} gives it a gradient that is not finite"
         if not gradient.any():
             return f"{who} gives it no gradient"
-    size, cosine = first.norm() / second.norm(), torch.cosine_similarity(first, second, 0)
+    size = ours.norm() / theirs.norm()
+    cosine = torch.cosine_similarity(ours, theirs, 0)
     return f"{size:.4g} times the reference's gradient, at cosine {cosine:.4f}"

@@ -1,10 +1,13 @@
-"""Pair the parameters and the target networks of two losses, by their values and shapes."""
+"""Pair the parameters and the target networks of two losses, by their values and shapes.
+
+TorchRL's losses copy some of the networks that they are given, and stack twin critics into one
+tensor. So two losses "on the same networks" need not share a single ``nn.Parameter``.
+"""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -14,10 +17,9 @@ from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from torchrl_ext.loop_check.gradients import ParamGradients
+from torchrl_ext.loop_check.record import Loss
 from torchrl_ext.rules.objects import objects_in, storage_address, tensors_of
-
-Gradients = Mapping[Tensor, Tensor]
-"""By parameter. One that the loss does not reach is absent."""
 
 
 class Slot(NamedTuple):
@@ -38,25 +40,35 @@ class Variable:
 
     Copies are recognised by their values, so the zero biases of two copied critics are one
     variable. That is safe: losses that are equal are also equal when some parameters are tied.
+
+    Attributes:
+        start: Their value before any shake.
     """
 
     slots: list[Slot]
     start: Tensor
 
-    def gradient(self, gradients: Gradients) -> Tensor:
-        total = torch.zeros(self.start.shape, dtype=torch.float64)
+    @property
+    def params(self) -> set[Tensor]:
+        """The parameters that hold its slots."""
+        return {slot.param for slot in self.slots}
+
+    def gradient(self, gradients: ParamGradients) -> Tensor:
+        """Return its part of one loss's gradients, as a vector."""
+        total = torch.zeros(self.start.numel(), dtype=torch.float64)
         for param, member in self.slots:
             if param in gradients:
-                total += gradients[param][member].squeeze().cpu()
+                total += gradients[param][member].flatten().cpu()
         return total
 
-    def is_trained_by(self, gradients: Gradients) -> bool:
-        return not gradients.keys().isdisjoint(dict(self.slots))
+    def is_trained_by(self, gradients: ParamGradients) -> bool:
+        """Whether the loss with these gradients reaches it."""
+        return not self.params.isdisjoint(gradients)
 
-    def is_common_to(self, first: Gradients, second: Gradients) -> bool:
-        """Whether both train it. Constant tensors, such as zero biases, are equal by chance."""
-        by_chance = len(self.slots) > 1 and self.start.unique().numel() == 1
-        return self.is_trained_by(first) and self.is_trained_by(second) and not by_chance
+    @property
+    def may_be_tied_by_chance(self) -> bool:
+        """Whether its slots are constant tensors, such as zero biases, which prove no kinship."""
+        return len(self.slots) > 1 and self.start.unique().numel() == 1
 
     def shake(self, kept: float, size: float, generator: torch.Generator) -> None:
         """Scale by ``kept``, and add noise that moves a layer's output by about ``size``."""
@@ -66,18 +78,21 @@ class Variable:
             slot.value.copy_(kept * self.start + noise.to(self.start))
 
 
-def pair_parameters(losses: object, first: Gradients, second: Gradients) -> list[Variable]:
-    """Group what either of ``losses`` trains, given their gradients."""
+def pair_parameters(
+    losses: Sequence[Loss], first: ParamGradients, second: ParamGradients
+) -> list[Variable]:
+    """Group what either of two ``losses`` trains, given the gradients of each."""
     members: dict[Tensor, range] = {}
     for params in objects_in(losses, TensorDictParams):
         if params.batch_dims:
             members |= dict.fromkeys(tensors_of(params).values(), range(len(params)))
 
+    shared = first.keys() & second.keys()
     groups: dict[Hashable, list[Slot]] = defaultdict(list)
-    for param in {**first, **second}:
+    for param in first | second:
         for member in members.get(param, [Ellipsis]):
             slot = Slot(param, member)
-            if param in first and param in second:
+            if param in shared:
                 groups[id(param), member].append(slot)
             else:
                 # Rounded, since two ways to compute log(alpha) may differ in the last bit.
@@ -86,18 +101,19 @@ def pair_parameters(losses: object, first: Gradients, second: Gradients) -> list
     return [Variable(slots, slots[0].value.clone()) for slots in groups.values()]
 
 
-def sync_targets(losses: object, trained: Gradients) -> None:
-    """Copy into each target network the network that it follows.
+def sync_targets(losses: Sequence[Loss], trained: ParamGradients) -> None:
+    """Copy into each target network of ``losses`` the network that it follows.
 
-    A target is a network that no gradient reaches, with the shapes of one that is trained. Of
-    several, such as twin critics, it follows the nearest.
+    A target is a network that no gradient reaches, with the shapes of one that is ``trained``. Of
+    several, such as twin critics, it follows the nearest. The loop check has a stricter test
+    (``target_networks.py``), which needs a run in which to see what moves.
     """
     # By memory, since TorchRL's detached views of a trained network are no target.
     trained_memory = set(map(storage_address, trained))
     # A TorchRL loss that is called by its parts also holds trained networks that it does not reach.
-    for params in objects_in(losses, TensorDictParams):
-        trainable = filter(attrgetter("requires_grad"), tensors_of(params).values())
-        trained_memory.update(map(storage_address, trainable))
+    for tensor in objects_in(objects_in(losses, TensorDictParams), Tensor):
+        if tensor.requires_grad:
+            trained_memory.add(storage_address(tensor))
     sources: dict[Hashable, list[list[Tensor]]] = defaultdict(list)
     targets = []
     for network in _networks(losses):
@@ -106,7 +122,8 @@ def sync_targets(losses: object, trained: Gradients) -> None:
         else:
             sources[_form(network)].append(network)
 
-    # A whole network tells twins apart better than one layer does, so it has the last word.
+    # All are paired before any is copied. A whole network tells twins apart better than one layer
+    # does, so it comes last, and has the last word.
     copies: list[tuple[Tensor, Tensor]] = []
     for target in sorted(targets, key=len):
         nearest = min(sources[_form(target)], key=partial(_distance, target), default=target)
@@ -115,7 +132,7 @@ def sync_targets(losses: object, trained: Gradients) -> None:
         tensor.data.copy_(source)
 
 
-def _networks(losses: object) -> list[list[Tensor]]:
+def _networks(losses: Sequence[Loss]) -> list[list[Tensor]]:
     """The tensors of each module and submodule, also of those that TorchRL has stacked."""
     networks: list[TensorDictBase] = []
     for module in objects_in(losses, nn.Module):

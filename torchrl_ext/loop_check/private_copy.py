@@ -1,4 +1,8 @@
-"""Copy a loss or a policy, with the variables that its code names, to experiment on."""
+"""Copy a loss or a policy, with the variables that its code names, to experiment on.
+
+``deepcopy`` shares functions, and so their closures and globals. A loss that is a plain function
+would not be copied at all, and one that counts its calls in a global would count ours too.
+"""
 
 import copy
 import functools
@@ -18,19 +22,38 @@ Value = TypeVar("Value")
 
 
 class PrivateCopy(Generic[Root]):
-    """A deep copy of ``root``, as ``value``, that can be run without a trace in the original.
+    """A deep copy of ``root`` that can be run without a trace in the original.
 
-    ``deepcopy`` shares functions, and so their closures and globals. Here the user's functions are
-    copied too, each with variables of its own.
+    The user's functions are copied too, each with variables of its own. Environments, buffers,
+    loggers and the like are shared, since they cannot be copied or are too large.
 
     Attributes:
-        copies: The copy of each object, by the ``id`` of the original.
+        value: The copy of ``root``.
+        copies: The copy of each object, by the ``id`` of the original. It is deepcopy's memo.
     """
 
     def __init__(self, root: Root) -> None:
         self.copies: dict[int, object] = {}
-        self._duplicate = functools.partial(copy.deepcopy, memo=self.copies)
         originals = objects_in(root, object)
+        self._copy_where_deepcopy_fails(originals)
+        # A function may refer to itself, so it is made blank first, and filled once all exist.
+        functions = list(filter(is_user_function, originals))
+        self._functions = {id(function): _blank(function) for function in functions}
+        self.value: Root = self._copied_function(self._deepcopy(root))
+        for function in functions:
+            variables = self._deepcopy(variables_of(function))
+            self._replace_functions(variables)
+            _fill(self._copied_function(function), variables)
+        for original in originals:
+            if (copied := self.copies.get(id(original), original)) is not original:
+                self._replace_functions(copied)
+
+    def _deepcopy(self, value: Value) -> Value:
+        return copy.deepcopy(value, self.copies)
+
+    def _copy_where_deepcopy_fails(self, originals: list[object]) -> None:
+        """Put into the memo what ``deepcopy`` would refuse, or would get wrong."""
+        tensordicts = []
         for value in originals:
             # A copy must never step the real optimizer.
             if is_shared(value) and not isinstance(value, Optimizer | LRScheduler):
@@ -38,49 +61,40 @@ class PrivateCopy(Generic[Root]):
             elif isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 self.copies[id(value)] = value.detach().clone()
             elif type(value) is nn.Parameter:  # its own deepcopy would part it from its views
-                data = self._duplicate(value.detach())
+                data = self._deepcopy(value.detach())
                 self.copies[id(value)] = nn.Parameter(data, value.requires_grad)
-        functions = list(filter(is_user_function, originals))
-        self._functions = {id(function): _blank(function) for function in functions}
-        # A TensorDict's own deepcopy would untie the weights that it shares.
-        for table in originals:
             # By its type: isinstance would ask a closed environment for an attribute.
-            if issubclass(type(table), TensorDict | TensorDictParams):
-                self.copies[id(table)] = self._copy_table(cast(TensorDictBase, table))
-        self.value: Root = self._own(self._duplicate(root))
-        for function in functions:
-            variables = self._duplicate(variables_of(function))
-            self._replace_functions(variables)
-            _fill(self._own(function), variables)
-        for value in originals:
-            if (holder := self.copies.get(id(value), value)) is not value:
-                self._replace_functions(holder)
+            elif issubclass(type(value), TensorDict | TensorDictParams):
+                tensordicts.append(cast(TensorDictBase, value))
+        # A TensorDict's own deepcopy would untie the weights that it shares.
+        for tensordict in tensordicts:
+            copied = tensordict.apply(self._deepcopy, filter_empty=False)
+            if isinstance(tensordict, TensorDictParams):
+                copied = TensorDictParams(copied, no_convert=True)
+            self.copies[id(tensordict)] = copied
 
-    def _copy_table(self, table: TensorDictBase) -> object:
-        copied = table.apply(self._duplicate, filter_empty=False)
-        is_module = isinstance(table, TensorDictParams)
-        return TensorDictParams(copied, no_convert=True) if is_module else copied
-
-    def _own(self, value: Value) -> Value:
+    def _copied_function(self, value: Value) -> Value:
         """The copy of a function of the user's. Anything else is returned as it is."""
         return cast("Value", self._functions.get(id(value), value))
 
     def _replace_functions(self, holder: object) -> None:
         """Have a copied object refer to the copies of its functions, and of its class's."""
-        if isinstance(holder, functools.partial):
-            state = self._own(holder.func), tuple(map(self._own, holder.args)), holder.keywords
-            holder.__setstate__((*state, vars(holder)))  # type: ignore[attr-defined]
+        if isinstance(holder, functools.partial):  # whose attributes are read-only
+            args = tuple(map(self._copied_function, holder.args))
+            state = self._copied_function(holder.func), args, holder.keywords, vars(holder)
+            holder.__setstate__(state)  # type: ignore[attr-defined]
             holder = holder.keywords
         if isinstance(holder, list):
-            holder[:] = map(self._own, holder)
+            holder[:] = map(self._copied_function, holder)
             return
-        entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-        for name, value in list(entries.items()):
+        members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        for name, value in list(members.items()):
             if id(value) in self._functions:
-                entries[name] = self._own(value)
-        for name, function in vars(type(holder)).items():
-            if id(function) in self._functions and not isinstance(holder, dict):
-                entries.setdefault(name, types.MethodType(self._own(function), holder))
+                members[name] = self._copied_function(value)
+        # The class is shared, so the copy gets its methods as attributes.
+        for name, method in vars(type(holder)).items():
+            if id(method) in self._functions and not isinstance(holder, dict):
+                members.setdefault(name, types.MethodType(self._copied_function(method), holder))
 
 
 def _blank(function: types.FunctionType) -> types.FunctionType:

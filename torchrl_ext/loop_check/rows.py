@@ -1,8 +1,13 @@
-"""A compact record of transitions, and of which one follows which."""
+"""A compact table of transitions, which knows which row follows which.
+
+The record keeps rollouts and minibatches in this form, so that experiments need not care about
+batch dimensions, devices, padding or the size of an image. A key is always a tuple of strings.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, reduce
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -10,26 +15,42 @@ from torch import Tensor
 from torchrl_ext.common.rollouts import DONE, TRAJ_IDS, Key, path_of, real_rows
 
 TERMINATED = ("next", "terminated")
-STEPS = ("steps_to_next_obs",)
-_MAX_FEATURES = 256
+N_STEPS = ("steps_to_next_obs",)
+"""Where TorchRL's n-step transforms write how many steps a row spans."""
 MASKS = (
-    *("mask", "alive", "valid", "active"),
-    *("agent_mask", "alive_mask", "active_mask", "valid_mask"),
+    "mask",
+    "alive",
+    "valid",
+    "active",
+    "agent_mask",
+    "alive_mask",
+    "active_mask",
+    "valid_mask",
 )
 """The usual names of a mask that marks padding or absent agents."""
-_LINE, _STEP, _PLACE = ("", "line"), ("", "step"), ("", "place")
+MISSING, AMBIGUOUS = -1, -2
+"""What stands for the index of a row that has no match, or several."""
+
+_MAX_FEATURES = 256  # of each tensor in a row; enough to tell two images apart
+# The table's own columns: a row's environment (its index in all but the last batch dimension), its
+# step in the rollout, and the fraction of the rollout's rows that stand before it.
+_ENV, _STEP, _POSITION = ("", "env"), ("", "step"), ("", "position")
+_PART_OFFSET = 2**32  # more than any rollout's environments or steps
 
 
-def flat(entry: Tensor, rows: int) -> Tensor:
-    """As ``[rows, features]`` on the CPU. Of a large entry, evenly spread features are kept."""
-    entry = entry.detach().reshape(rows, -1)
-    return entry[:, :: entry.shape[1] // (_MAX_FEATURES + 1) + 1].to("cpu", copy=True)
+def as_matrix(tensor: Tensor, rows: int) -> Tensor:
+    """Copy to the CPU as ``[rows, features]``. Of many features, evenly spread ones are kept."""
+    matrix = tensor.detach().reshape(rows, -1)
+    stride = matrix.shape[1] // (_MAX_FEATURES + 1) + 1
+    return matrix[:, ::stride].to("cpu", copy=True)
 
 
-def leaves(data: TensorDictBase) -> dict[Key, Tensor]:
-    found = data.items(True, True)
+def tensors_by_key(data: TensorDictBase) -> dict[Key, Tensor]:
+    """Return the plain, non-empty tensors of ``data``, at any depth."""
     return {
-        path_of(k): x for k, x in found if isinstance(x, Tensor) and x.numel() and not x.is_nested
+        path_of(key): value
+        for key, value in data.items(True, True)
+        if isinstance(value, Tensor) and value.numel() and not value.is_nested
     }
 
 
@@ -48,81 +69,136 @@ def after_step(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
     return {key: tensor for key, tensor in tensors.items() if key[0] == "next"}
 
 
+def next_keys(keys: Iterable[Key]) -> list[Key]:
+    """Return each key's counterpart under "next"."""
+    return [("next", *key) for key in keys]
+
+
 def same(first: Tensor, second: Tensor) -> Tensor:
-    """Mark the rows that are equal, to within rounding."""
+    """Mark the rows of two ``[rows, features]`` tensors that are equal, to within rounding."""
     return torch.isclose(first.double(), second.double(), 1e-5, 1e-6, equal_nan=True).all(-1)
 
 
-class Rows(dict[Key, Tensor]):
-    """Entries by their key, without padding. An environment's rows stand in time order."""
+def near(first: Tensor, second: Tensor) -> Tensor:
+    """Mark the elements that are equal but for the rounding of a network at another batch size."""
+    return torch.isclose(first.cpu().double(), second.cpu().double(), 1e-4, 1e-5)
+
+
+def fraction(marked: Tensor) -> float:
+    """Return the fraction of a mask that is set. For an empty one it is NaN: no test passes."""
+    return float(marked.double().mean())
+
+
+def count_of(marked: Tensor, what: str) -> str:
+    """Describe a mask as "3 of 40 <what>"."""
+    return f"{int(marked.sum()):,} of {marked.numel():,} {what}"
+
+
+class RowTable(dict[Key, Tensor]):
+    """Transitions without padding, as a ``[rows, features]`` tensor on the CPU for each key.
+
+    An environment's rows stand in time order. Properties that mark rows return ``[rows]`` masks.
+    """
 
     @classmethod
-    def of(cls, data: TensorDictBase) -> "Rows":
+    def of(cls, data: TensorDictBase) -> "RowTable":
+        """Copy a batch, whose time dimension is the one named "time", or else the last."""
         if "time" in data.names[:-1]:
             data = data.transpose(data.names.index("time"), -1)
-        count, real = data.batch_size.numel(), real_rows(data)
-        rows = {key: flat(entry, count) for key, entry in leaves(data).items()}
-        rows[_LINE] = torch.arange(count)[:, None] // data.batch_size[-1]
-        rows[_STEP] = torch.arange(count)[:, None] % data.batch_size[-1]
-        if real is not None:
-            rows = {key: tensor[real.flatten().cpu()] for key, tensor in rows.items()}
-        rows[_PLACE] = torch.arange(len(rows[_LINE]))[:, None] / len(rows[_LINE])
-        return cls(rows)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        """Put one or more parts end to end, with the entries that all of them have."""
-        shared = reduce(cls.alike, parts)
-        rows = cls({key: torch.cat([part[key] for part in parts]) for key in shared})
-        for key in (_LINE, _STEP):  # numbered apart, so that none goes on into the next part
-            rows[key] = torch.cat([part[key] + 2**32 * n for n, part in enumerate(parts)])
+        count, steps = data.batch_size.numel(), data.batch_size[-1]
+        rows = cls({key: as_matrix(tensor, count) for key, tensor in tensors_by_key(data).items()})
+        rows[_ENV] = torch.arange(count)[:, None] // steps
+        rows[_STEP] = torch.arange(count)[:, None] % steps
+        if (real := real_rows(data)) is not None:
+            rows = rows.take(real.flatten().cpu())
+        rows[_POSITION] = torch.arange(rows.count)[:, None] / rows.count
         return rows
 
-    def alike(self, other: "Rows") -> "Rows":
-        """Select the entries that ``other`` has too, with as many features."""
+    @classmethod
+    def joined(cls, parts: Sequence["RowTable"]) -> "RowTable":
+        """Put one or more tables end to end, with the keys that all of them have."""
+        shared = reduce(cls.shared_with, parts)
+        rows = cls({key: torch.cat([part[key] for part in parts]) for key in shared})
+        # Number the parts apart, so that no environment seems to go on into the next one.
+        counts = torch.tensor([part.count for part in parts])
+        offsets = _PART_OFFSET * torch.repeat_interleave(counts)[:, None]
+        rows[_ENV] += offsets
+        rows[_STEP] += offsets
+        return rows
+
+    def take(self, index: Tensor) -> "RowTable":
+        """Select rows, by a mask or by their indices."""
+        return RowTable({key: tensor[index] for key, tensor in self.items()})
+
+    def shared_with(self, other: "RowTable") -> "RowTable":
+        """Select the keys that ``other`` has too, with as many features."""
         shared = {
             key: tensor
             for key, tensor in self.items()
             if key in other and other[key].shape[1] == tensor.shape[1]
         }
-        return Rows(shared)
+        return RowTable(shared)
+
+    def columns(self, keys: Iterable[Key]) -> Tensor:
+        """Return the features of ``keys`` side by side, as ``[rows, features]`` in float64."""
+        return torch.cat([self[key].double() for key in keys], 1)
+
+    def find(self, other: "RowTable", keys: Sequence[Key]) -> Tensor:
+        """Look up each row of ``other`` in this table, by the exact values under ``keys``.
+
+        Rows are told by their contents, since an added index would change the user's data.
+
+        Returns:
+            For each row of ``other``, its index here, or else ``MISSING`` or ``AMBIGUOUS``.
+        """
+        both = torch.cat([self.columns(keys), other.columns(keys)]).float().numpy()
+        as_bytes = both.view(f"V{both.shape[1] * both.itemsize}")[:, 0]
+        _, first_rows, groups = np.unique(as_bytes, return_index=True, return_inverse=True)
+        ours, theirs = groups[: self.count], groups[self.count :]
+        matches = np.bincount(ours, minlength=len(first_rows))[theirs]
+        indices = first_rows[theirs]
+        indices[matches == 0] = MISSING
+        indices[matches > 1] = AMBIGUOUS
+        return torch.from_numpy(indices)
+
+    def contains(self, other: "RowTable", keys: Sequence[Key]) -> Tensor:
+        """Mark the rows of ``other`` that have at least one match here under ``keys``."""
+        return self.find(other, keys) != MISSING
+
+    def are_distinct(self, keys: Sequence[Key]) -> bool:
+        """Whether nearly all rows can be told apart by ``keys``, unlike a grid world's."""
+        return len(self.columns(keys).unique(dim=0)) > 0.95 * self.count
 
     @property
     def count(self) -> int:
-        return len(self[_LINE])
+        """The number of rows."""
+        return len(self[_ENV])
 
     @property
-    def spans_steps(self) -> bool:
-        """Whether an n-step transform has summed them."""
-        return STEPS in self or ("nonterminal",) in self
+    def is_n_step(self) -> bool:
+        """Whether an n-step transform has summed the rewards."""
+        return N_STEPS in self or ("nonterminal",) in self
 
     @property
-    def place_in_rollout(self) -> Tensor:
-        """For each row, the share of its rollout's rows that stand before it."""
-        return self[_PLACE][:, 0]
-
-    @cached_property
-    def episode_step(self) -> Tensor:
-        """The number of each row within its episode, from 1."""
-        steps = [1] * self.count
-        for place, successor in enumerate(self.successor.tolist()):
-            if successor >= 0:
-                steps[successor] = steps[place] + 1
-        return torch.tensor(steps)
+    def position_in_rollout(self) -> Tensor:
+        """For each row, the fraction of its rollout's rows that stand before it."""
+        return self[_POSITION][:, 0]
 
     @cached_property
     def done(self) -> Tensor:
+        """Mark the rows that end an episode, for all agents."""
         return self.get(DONE, torch.zeros(self.count, 1)).bool().all(-1)
 
     @cached_property
     def terminated(self) -> Tensor:
-        return self[TERMINATED].bool().all(-1) if TERMINATED in self else self.done
+        """Mark the terminal rows. Without that flag, TorchRL takes every done row for one."""
+        return self.get(TERMINATED, self.done[:, None]).bool().all(-1)
 
     @cached_property
     def has_neighbour(self) -> Tensor:
-        """Mark the rows after which the same line of the same rollout goes on."""
-        line = self[_LINE][:, 0]
-        return torch.cat([line[1:] == line[:-1], torch.tensor([False])])
+        """Mark the rows that are followed by one of the same environment and rollout."""
+        env = self[_ENV][:, 0]
+        return torch.cat([env[1:] == env[:-1], torch.tensor([False])])
 
     @property
     def before_reset(self) -> Tensor:
@@ -135,34 +211,27 @@ class Rows(dict[Key, Tensor]):
         return self[_STEP][:, 0] == 0
 
     @cached_property
-    def successor(self) -> Tensor:
-        """The place of the next row of each row's episode, or -1."""
-        ids = self.get(TRAJ_IDS, self[_LINE])[:, 0]
-        order, places = ids.argsort(stable=True), torch.full((self.count,), -1)
-        goes_on = ids[order[1:]] == ids[order[:-1]]
-        places[order[:-1][goes_on]] = order[1:][goes_on]
-        return places.masked_fill(self.done, -1)
-
-    @cached_property
     def after_any_end(self) -> Tensor:
         """Mark the rows of the step after one at which any environment's episode ended."""
-        return torch.isin(self[_STEP][:, 0] - 1, self[_STEP][self.done, 0])
+        steps = self[_STEP][:, 0]
+        return torch.isin(steps - 1, steps[self.done])
 
-    def side_by_side(self, keys: Iterable[Key]) -> Tensor:
-        return torch.cat([self[key].double() for key in keys], 1)
+    @cached_property
+    def successor(self) -> Tensor:
+        """For each row, the index of the next row of its episode, or ``MISSING``."""
+        trajectories = self.get(TRAJ_IDS, self[_ENV])[:, 0]
+        order = trajectories.argsort(stable=True)
+        earlier, later = order[:-1], order[1:]
+        goes_on = trajectories[earlier] == trajectories[later]
+        successors = torch.full((self.count,), MISSING)
+        successors[earlier[goes_on]] = later[goes_on]
+        return successors.masked_fill(self.done, MISSING)
 
-    def find(self, other: "Rows", keys: Sequence[Key]) -> Tensor:
-        """The place here of each row of ``other``: -1 if there is none, -2 if there are several."""
-        known: dict[bytes, int] = {}
-        for place, row in enumerate(self.side_by_side(keys).float().numpy()):
-            known[row.tobytes()] = -2 if row.tobytes() in known else place
-        wanted = other.side_by_side(keys).float().numpy()
-        return torch.tensor([known.get(row.tobytes(), -1) for row in wanted])
-
-
-def following(keys: Iterable[Key]) -> list[Key]:
-    return [("next", *key) for key in keys]
-
-
-def count_of(marked: Tensor, of: str) -> str:
-    return f"{int(marked.sum()):,} of {marked.numel():,} {of}"
+    @cached_property
+    def episode_step(self) -> Tensor:
+        """For each row, its number within its episode, from 1."""
+        steps = [1] * self.count
+        for index, successor in enumerate(self.successor.tolist()):
+            if successor != MISSING:
+                steps[successor] = steps[index] + 1
+        return torch.tensor(steps)

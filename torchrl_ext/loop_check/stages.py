@@ -6,53 +6,23 @@ generator that gets the run's :class:`Record`, and ends in one of four ways:
 
 - It yields findings. Only the first of each name is reported.
 - It returns without any, and the report says that its claim held.
-- :func:`applies_if` or :func:`required` ends it, and the report leaves it out.
-- :func:`wait_until` puts it off, and it runs again later in the run.
+- ``applies_if`` or ``required`` (``preconditions.py``) ends it, and the report leaves it out.
+- ``wait_until`` puts it off, and it runs again later in the run.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 from torchrl_ext.common.findings import Finding
 from torchrl_ext.common.numbers import some
+from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import count_of
 
-if TYPE_CHECKING:
-    from torchrl_ext.loop_check.record import Record
-
 Findings = Iterator[Finding]
-Test = Callable[["Record"], Findings]
-Value = TypeVar("Value")
-
-
-class NotApplicable(Exception):
-    """The experiment does not apply to this algorithm, or the run has no data for it."""
-
-
-class NotYet(Exception):
-    """A longer run may decide the experiment, so it runs again. The message says why."""
-
-
-def applies_if(condition: object) -> None:
-    """End the experiment unless ``condition`` is true. What it has yielded so far stands."""
-    if not condition:
-        raise NotApplicable
-
-
-def required(value: Value | None) -> Value:
-    """Return ``value``, or end the experiment if it is None."""
-    if value is None:
-        raise NotApplicable
-    return value
-
-
-def wait_until(condition: object, why: str) -> None:
-    """Put the experiment off unless ``condition`` is true. The report gives ``why``."""
-    if not condition:
-        raise NotYet(why)
+Test = Callable[[Record], Findings]
 
 
 class Fault(NamedTuple):

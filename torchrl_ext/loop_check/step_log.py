@@ -6,11 +6,14 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from torchrl_ext.loop_check.gradients import cosine
+
 
 class Step(NamedTuple):
     """One step of an optimizer.
 
     Attributes:
+        gradient_norm: That of all the gradients that it was made on.
         descent: Its cosine with the negative gradient.
         setback: The cosine between any change since the previous step, and the way back to where
             the parameters began.
@@ -26,39 +29,42 @@ class StepLog:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        # Each parameter's values before its first step, after its latest, and before this one.
         self._origins: dict[Tensor, Tensor] = {}
         self._latest: dict[Tensor, Tensor] = {}
         self._before: dict[Tensor, Tensor] = {}
         self._gradient = torch.zeros(0)
 
     def before(self, params: list[Tensor]) -> None:
-        """The parameters that have a gradient are about to be stepped."""
-        self._before = {param: _numbers(param) for param in params}
-        self._gradient = _joined(_numbers(cast(Tensor, param.grad)) for param in params)
+        """These parameters, which all have a gradient, are about to be stepped."""
+        self._before = _snapshot(params)
+        self._gradient = _joined(_flat_copy(cast(Tensor, param.grad)) for param in params)
         self._origins = self._before | self._origins
         self._latest = self._before | self._latest
 
     def after(self) -> None:
-        """They have been."""
-        params = list(self._before)
-        origin, latest, before = (
-            _joined(map(values.__getitem__, params))
-            for values in (self._origins, self._latest, self._before)
-        )
-        self._latest |= {param: _numbers(param) for param in params}
-        move = _joined(map(self._latest.__getitem__, params)) - before
-        descent, setback = cosine(-move, self._gradient), cosine(before - latest, origin - latest)
+        """The step has been made."""
+        after = _snapshot(self._before)
+        origin = self._stepped_part(self._origins)
+        latest = self._stepped_part(self._latest)
+        before = self._stepped_part(self._before)
+        descent = cosine(before - self._stepped_part(after), self._gradient)
+        setback = cosine(before - latest, origin - latest)
         self.steps.append(Step(float(self._gradient.norm()), descent, setback))
+        self._latest |= after
+
+    def _stepped_part(self, values: dict[Tensor, Tensor]) -> Tensor:
+        """The values of this step's parameters, as one vector."""
+        return _joined(values[param] for param in self._before)
 
 
-def _numbers(tensor: Tensor) -> Tensor:
+def _snapshot(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    return {param: _flat_copy(param) for param in params}
+
+
+def _flat_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().flatten().to("cpu", copy=True)
 
 
-def _joined(parts: Iterable[Tensor]) -> Tensor:
-    return torch.cat([torch.zeros(0), *parts])
-
-
-def cosine(first: Tensor, second: Tensor) -> float:
-    """Return the cosine between two vectors, however short, or 0 if one is zero."""
-    return float(torch.cosine_similarity(first.double(), second.double(), 0, 1e-30))
+def _joined(vectors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0), *vectors])

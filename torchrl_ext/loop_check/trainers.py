@@ -1,4 +1,8 @@
-"""Tell the loop check what a trainer knows: its settings, its rollouts and its minibatches."""
+"""Tell the loop check what a trainer knows: its settings, its rollouts and its minibatches.
+
+On a trainer, all of the user's code is in its ops. So the check can tell whether anything could
+still update a target network or anneal a schedule, where for a hand-written loop it has to wait.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -19,13 +23,13 @@ from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.hook import Hook, Previewer, SyncingHook
 from torchrl_ext.loop.recognise import is_known
 from torchrl_ext.loop_check.calls import call_method
-from torchrl_ext.loop_check.record import Intent
+from torchrl_ext.loop_check.settings import LoopSettings
 from torchrl_ext.loop_check.watcher import Watcher
 from torchrl_ext.ratio.ratio_watch import is_lag_expected
 from torchrl_ext.rules.objects import objects_in, reachable
 from torchrl_ext.rules.setup import Setup
 
-# Each may hold a count out of sight.
+# An op that holds one of these can tell how far the run has come.
 _CLOCKS = (
     Trainer,
     BaseCollector,
@@ -37,17 +41,21 @@ _CLOCKS = (
     cycle,
     GeneratorType,
 )
+# In updates. It can be this long since it counts only for an op that reaches the target network
+# and has a clock.
+_SHORT_RUN = 1_000
 
 
-def intent_of(facts: Facts) -> Intent:
+def settings_of(facts: Facts) -> LoopSettings:
     """Read what the trainer's settings and ops say of its loop."""
-    trainer, setup = facts.trainer, Setup(facts)
+    trainer = facts.trainer
+    setup = Setup(facts)
     senders = facts.of_type(UpdateWeights, "post_steps", "post_optim")
-    own_code: list[object] = [partial(op.function, **op.kwargs) for op in setup.own_ops]
-    # These two are handed the trainer, and so can reach all of it.
+    user_code: list[object] = [partial(op.function, **op.kwargs) for op in setup.own_ops]
+    # A user's stepper or subclass is handed the trainer, and so can reach all of it.
     if setup.own_stepper or not is_known(trainer):
-        own_code.append(trainer)
-    return Intent(
+        user_code.append(trainer)
+    return LoopSettings(
         optimizers=setup.optimizers,
         collected=lambda: trainer.collected_frames / trainer.frame_skip,
         total=max(trainer.total_frames, 1) / trainer.frame_skip,
@@ -55,15 +63,16 @@ def intent_of(facts: Facts) -> Intent:
         sync_interval=max((op.function.update_weights_interval for op in senders), default=0),
         paces_target=bool(facts.hooks_of(SyncingHook) or facts.in_background),
         clip_norm=trainer.clip_norm if trainer.clip_grad_norm else None,
-        short_run=1_000,  # it is asked only of ops that can reach the target, and keep a count
+        short_run=_SHORT_RUN,
         frame_skip=trainer.frame_skip,
         stepper=facts.stepper,
         estimator=setup.estimator,
-        may_change_later=partial(_may_change_later, {op: _counters(op) for op in own_code}),
+        may_change_later=partial(_may_change_later, {op: _counters(op) for op in user_code}),
     )
 
 
 def _counters(op: object) -> list[int]:
+    """The whole numbers that an op can reach. If one changes, the op keeps a count."""
     return [value for _, value in reachable(op) if isinstance(value, int)]
 
 
@@ -84,7 +93,8 @@ def _may_change_later(ops: dict[object, list[int]], wanted: Iterable[object]) ->
 
 def announce_events(facts: Facts, watcher: Watcher) -> ExitStack:
     """Add ops that pass the trainer's rollouts and minibatches on, until the result is closed."""
-    trainer, record = facts.trainer, watcher.record
+    trainer = facts.trainer
+    record = watcher.record
     # Not through __call__: hooks on the loss are for the real updates.
     has_forward = hasattr(record.loss, "forward")
     loss = partial(call_method, record.loss, "forward") if has_forward else record.loss
@@ -94,13 +104,15 @@ def announce_events(facts: Facts, watcher: Watcher) -> ExitStack:
         return rollout
 
     def see_minibatch(minibatch: TensorDictBase) -> None:
-        watcher.see_update(loss, minibatch, isinstance(trainer.optimization_stepper, Previewer))
+        is_traced = isinstance(trainer.optimization_stepper, Previewer)
+        watcher.see_update(loss, minibatch, is_traced)
 
     ops = [
         Add("batch_process", partial(watcher.tell, record.see_rollout), first=True),
         Add("pre_epoch", see_epoch),
         Add("process_optim_batch", see_minibatch),
     ]
-    setters = [op for op in ops_at(trainer, "post_steps") if not is_known(op.function)]
-    ops += [Add("post_steps", record.see_rate, before=op) for op in [*setters, None]]
+    # Read the learning rate before each of the user's ops, any of which may set it, and at the end.
+    user_ops = [op for op in ops_at(trainer, "post_steps") if not is_known(op.function)]
+    ops += [Add("post_steps", record.see_rate, before=op) for op in [*user_ops, None]]
     return apply(trainer, ops)

@@ -1,11 +1,11 @@
 """Measure how a loss that builds its own targets uses the reward and the next state's value.
 
-A copy of the loss runs on some real rows, then with other rewards, and then with other next
-observations. Its target is the last thing computed that moves in proportion to the reward.
+A copy of the loss runs on some real rows, then with other rewards, then with other next
+observations, and then with other observations. Its value target is the last thing computed that
+moves in proportion to the reward, before the prediction is subtracted.
 """
 
 import math
-import re
 from functools import cached_property
 from itertools import cycle, islice
 
@@ -13,24 +13,28 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.common.numbers import some
 from torchrl_ext.common.rollouts import MASK
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop.recognise import is_known
-from torchrl_ext.loop_check.experiments.minibatches import PAST_TERMINATION, origins
-from torchrl_ext.loop_check.experiments.returns import (
-    DISCOUNT,
-    NOT_RETURNS,
-    TRUNCATION,
-    compare_discounts,
-    gammas,
-    target_key,
-)
+from torchrl_ext.loop_check.discounts import DISCOUNT, compare_discounts, gammas
+from torchrl_ext.loop_check.experiments.minibatches import PAST_TERMINATION, origins_of
+from torchrl_ext.loop_check.experiments.returns import NOT_RETURNS, TRUNCATION
 from torchrl_ext.loop_check.experiments.transitions import time_limit
-from torchrl_ext.loop_check.probe import Probe, derivatives, reached
-from torchrl_ext.loop_check.record import Record
-from torchrl_ext.loop_check.rows import STEPS, Rows, after_step, count_of, following, leaves, named
-from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings, applies_if
+from torchrl_ext.loop_check.gradients import gradients_of, reached
+from torchrl_ext.loop_check.preconditions import applies_if
+from torchrl_ext.loop_check.probe import probe_of
+from torchrl_ext.loop_check.record import Record, once_per_record
+from torchrl_ext.loop_check.rows import (
+    N_STEPS,
+    RowTable,
+    after_step,
+    fraction,
+    named,
+    next_keys,
+    tensors_by_key,
+)
+from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings
+from torchrl_ext.loop_check.stored_returns import target_key
 from torchrl_ext.loop_check.target_networks import target_pairs
 from torchrl_ext.rules.policy_faults import batch_statistics
 
@@ -41,125 +45,149 @@ TRAINED_TARGET = VALUE_TARGETS.fault(
     fix="Compute the target under torch.no_grad(), or detach() it, and keep the target network "
     "out of the optimizer.",
 )
-LOOKS_BACK = VALUE_TARGETS.fault(
+READS_CURRENT = VALUE_TARGETS.fault(
     "target reads the current observation",
     meaning="The value target changes with the row's own observation.",
     so="part of the next state's value is taken a step early.",
     fix="Take the next value, the next action, its entropy bonus and double DQN's argmax at "
     "('next', ...), not at the current observation.",
 )
-NOISE = VALUE_TARGETS.fault(
+WRONG_NOISE = VALUE_TARGETS.fault(
     "wrong noise in the target",
     meaning="The value target has dropout in it, or one draw of noise for all rows.",
     so="the targets are noisier than they need be.",
     fix="Run the target network in eval() mode, and draw noise with randn_like(action).",
 )
 
+_ENDS = 4  # terminated rows in the batch, and as many truncated ones
+_BASE_REWARD = 0.25  # with its raise it stays below 1, and so passes any clipping
+
 
 class Bootstrap:
-    """How the results of a loss move with each input. A result is known by its place in the call.
+    """How the results of a loss move with each input. A result is known by its index in ``log``.
 
     Attributes:
-        terminated: Marks the terminated rows of the batch, as ``cut`` does the truncated ones and
-            ``going`` all others.
+        batch: Real rows of each kind, with a made-up reward.
+        terminated: Marks its terminated rows. ``truncated`` and ``ongoing`` mark the others.
+        has_other_next: Marks the rows whose next observation could be changed.
+        log: That of the call on ``batch``.
         by_reward: The change of each result, as ``[rows, features]``, for higher rewards.
-            ``by_next`` is that for other next observations, and ``by_now`` for other observations.
-        moving: The results that move in proportion to the reward, and with the next observation.
+        by_next: The same for other next observations.
+        by_current: The same for other observations.
+        reward_factors: For the results that move in proportion to the reward, by how much.
+        bootstrapped: Those of them that move with the next observation too.
         target: The value target, or else a TD error if the target is not seen by itself.
+        is_target_alone: Whether it is seen by itself, and has no gradient.
     """
 
     def __init__(self, record: Record) -> None:
         applies_if(not isinstance(record.loss, ON_POLICY_LOSSES))
-        applies_if(target_key(record, leaves(record.minibatch)) is None)
-        self.probe = probe = record.once(Probe)
-        rows = self._pick_rows(record)
-        size, keys = len(rows), record.observed(leaves(rows))
-        self.push = 0.1 + 0.3 * torch.rand(size, 1, generator=probe.generator).double()
-        self.batch = batch = _paying(record, rows, 0 * self.push)
-        elsewhere = probe.moved(batch, following(keys))
-        self.first = first = probe.recorded(batch)
-        self.by_reward = first.changes(probe.recorded(_paying(record, batch, self.push)), size)
-        self.by_next = first.changes(probe.recorded(elsewhere), size)
-        self.by_now = first.changes(probe.recorded(probe.moved(batch, keys, 4)), size)
-        changed = [(elsewhere[key] != batch[key]).reshape(size, -1) for key in following(keys)]
+        applies_if(target_key(record, tensors_by_key(record.minibatch)) is None)
+        probe = probe_of(record)
+        size = len(probe.odd_batch)
+        rows = self._pick_rows(record, size)
+        keys = record.observation_keys(tensors_by_key(rows))
+        raises = 0.1 + 0.3 * torch.rand(size, 1, generator=probe.generator).double()
+        self.batch = batch = _with_rewards(record, rows, torch.full_like(raises, _BASE_REWARD))
+        rewarded = _with_rewards(record, rows, _BASE_REWARD + raises)
+        other_next = probe.perturbed(batch, next_keys(keys))
+        other_current = probe.perturbed(batch, keys, scale=4)
+
+        self.log = probe.logged(batch)
+        self.by_reward = self.log.changes(probe.logged(rewarded), size)
+        self.by_next = self.log.changes(probe.logged(other_next), size)
+        self.by_current = self.log.changes(probe.logged(other_current), size)
+        changed = [(other_next[key] != batch[key]).reshape(size, -1) for key in next_keys(keys)]
         self.has_other_next = torch.cat(changed, 1).any(-1).cpu()
+
+        self.reward_factors = {
+            index: factor
+            for index, change in self.by_reward.items()
+            if (factor := _factor(change[self.ongoing], raises[self.ongoing]))
+        }
+        applies_if(self.reward_factors)
+        self.bootstrapped = [index for index in self.reward_factors if self.by_next[index].any()]
         self._find_target()
 
-    def _pick_rows(self, record: Record) -> TensorDictBase:
+    def _pick_rows(self, record: Record, size: int) -> TensorDictBase:
         """Return a minibatch of real rows of each kind, and mark their kinds."""
         examples = record.samples.examples
-        applies_if(examples["on"])
-        terminated, cut = examples["terminated"][:4], examples["cut"][:4]
-        if not cut and time_limit(record):
-            cut = [_truncated(row) for row in examples["on"][:4]]
-        picked = terminated + cut
-        picked += islice(cycle(examples["on"]), len(self.probe.odd_batch) - len(picked))
-        shared = set.intersection(*(set(leaves(row)) for row in picked))
+        applies_if(examples["ongoing"])
+        terminated, truncated = examples["terminated"][:_ENDS], examples["truncated"][:_ENDS]
+        if not truncated and time_limit(record):  # no episode has lasted so long yet
+            truncated = [_as_truncated(row) for row in examples["ongoing"][:_ENDS]]
+        ends = terminated + truncated
+        picked = [*ends, *islice(cycle(examples["ongoing"]), size - len(ends))]
+        self.terminated = torch.arange(size) < len(terminated)
+        self.ongoing = torch.arange(size) >= len(ends)
+        self.truncated = ~self.terminated & ~self.ongoing
+        shared = set.intersection(*(set(tensors_by_key(row)) for row in picked))
         rows = TensorDictBase.stack([row.select(*shared) for row in picked])
-        places = torch.arange(len(picked))
-        self.terminated, self.going = places < len(terminated), places >= len(terminated + cut)
-        self.cut = ~self.terminated & ~self.going
+        # A loss on slices gets slices of one step.
         return rows.reshape(-1, *[1] * (record.minibatch.batch_dims - 1))
 
     def _find_target(self) -> None:
-        results = self.first.results
-        linear = [place for place in self.by_reward if self.reward_factor(place)]
-        applies_if(linear)
-        self.moving = [place for place in linear if self.by_next[place].any()]
-        # A TD error moves with the reward too, and with the observation as the prediction does.
+        """The target comes before the TD error, which moves with the reward too."""
+        results = self.log.results
         predictions = [
-            change for place, change in self.by_now.items() if results[place].tensor.requires_grad
+            change
+            for index, change in self.by_current.items()
+            if results[index].tensor.requires_grad
         ]
-        errors = [
-            place
-            for place in linear
-            if any(_contains(self.by_now[place], prediction) for prediction in predictions)
-        ]
-        plain = [place for place in linear if place < min(errors, default=math.inf)]
-        both = sorted(set(plain) & set(self.moving))
-        self.target = (both or self.moving or plain or linear)[-1]
-        self.is_seen_alone = self.target in plain and not results[self.target].tensor.requires_grad
-
-    def reward_factor(self, place: int) -> float:
-        """How far a result moves with the reward, if it moves in proportion. Otherwise 0."""
-        return _factor(self.by_reward[place][self.going], self.push[self.going])
+        before_error = []
+        for index in self.reward_factors:
+            if any(_contains(self.by_current[index], change) for change in predictions):
+                break
+            before_error.append(index)
+        both = set(before_error) & set(self.bootstrapped)
+        self.target = max(both or self.bootstrapped or before_error or self.reward_factors)
+        has_gradient = results[self.target].tensor.requires_grad
+        self.is_target_alone = self.target in before_error and not has_gradient
 
     @cached_property
     def moves_with_next(self) -> Tensor:
         """Mark the rows whose target moves with their next observation."""
-        size = self.first.results[self.target].value.abs().max()
+        size = self.log.results[self.target].value.abs().max()
         return self.by_next[self.target].abs().amax(-1) > 1e-6 * size
 
-    def discounts(self, rows: Tensor) -> list[float]:
-        """The factors by which, on ``rows``, a target moves with a result that came before it."""
+    def discounts(self, marked: Tensor) -> list[float]:
+        """Return each factor by which a target moves with an earlier result, on ``marked`` rows.
+
+        It is positive if that result enters with the same sign as the reward.
+        """
         factors = []
-        for target in self.moving:
-            sign = math.copysign(1, self.reward_factor(target))
-            for place in range(target):
-                if place in self.by_next:
-                    change = self.by_next[place][rows]
-                    factors.append(sign * _factor(self.by_next[target][rows], change))
-        return list(filter(None, factors))
+        for target in self.bootstrapped:
+            sign = math.copysign(1, self.reward_factors[target])
+            effect = self.by_next[target][marked]
+            for index, cause in self.by_next.items():
+                if index < target and (factor := _factor(effect, cause[marked])):
+                    factors.append(sign * factor)
+        return factors
 
 
-def _truncated(row: TensorDictBase) -> TensorDictBase:
-    flags = named(after_step(leaves(row)), "done", "truncated")
+@once_per_record
+def _bootstrap_of(record: Record) -> Bootstrap:
+    return Bootstrap(record)
+
+
+def _as_truncated(row: TensorDictBase) -> TensorDictBase:
+    flags = named(after_step(tensors_by_key(row)), "done", "truncated")
     return row.copy().update({key: torch.ones_like(flag) for key, flag in flags.items()})
 
 
-def _paying(record: Record, batch: TensorDictBase, push: Tensor) -> TensorDictBase:
-    """Give the rows rewards that are small enough to pass any clipping."""
+def _with_rewards(record: Record, batch: TensorDictBase, values: Tensor) -> TensorDictBase:
+    """Return a shallow copy in which every agent of a row gets that row's one of ``values``."""
     batch = batch.copy()
-    rewards = named(after_step(leaves(batch)), "reward", record.key("reward")[-1])
+    rewards = named(after_step(tensors_by_key(batch)), "reward", record.key("reward")[-1])
     applies_if(rewards)
     for key, reward in rewards.items():
-        paid = (0.25 + push).to(reward.device, torch.result_type(reward, 1.0))
-        batch.set(key, paid.reshape(-1, *[1] * (reward.ndim - 1)).expand_as(reward))
+        column = values.to(reward.device, torch.result_type(reward, 1.0))
+        batch.set(key, column.reshape(-1, *[1] * (reward.ndim - 1)).expand_as(reward))
     return batch
 
 
 def _factor(change: Tensor, cause: Tensor) -> float:
-    """The number by which ``change`` is a multiple of ``cause``, or 0."""
+    """The number by which ``change`` is a multiple of ``cause``, or 0 if it is none."""
     if cause.shape[1] not in (1, change.shape[1]) or not cause.any():
         return 0
     cause = cause.expand_as(change)
@@ -168,111 +196,125 @@ def _factor(change: Tensor, cause: Tensor) -> float:
 
 
 def _contains(change: Tensor, prediction: Tensor) -> bool:
-    """Whether ``change`` has that of the prediction in it, on some row."""
+    """Whether, on some row, ``change`` is plus or minus the change of a prediction."""
     if prediction.shape != change.shape:
         return False
     return bool((torch.isclose(prediction.abs(), change.abs(), 1e-3, 0) & (change != 0)).any())
 
 
 @VALUE_TARGETS.experiment("they bootstrap until a termination")
-def bootstraps(record: Record) -> Findings:
-    """The target moves with the next observation, except at a termination."""
-    found = record.once(Bootstrap)
-    # Otherwise it uses the next state in a way of its own, as a distributional loss does.
-    applies_if(found.moving or not torch.cat(list(found.by_next.values()), 1).any())
-    moves = found.moves_with_next
-    going, terminated, cut = (
-        moves[rows & found.has_other_next] for rows in (found.going, found.terminated, found.cut)
-    )
+def targets_bootstrap(record: Record) -> Findings:
+    """Give the copy other next observations and rewards, on ongoing, terminated and truncated rows.
+
+    The target should move with the next observation except at a termination, and with the reward
+    everywhere. If not, the loss masks with the wrong flag, or masks the wrong term.
+    """
+    bootstrap = _bootstrap_of(record)
+    # A distributional loss, for one, uses the next state in a way that cannot be followed.
+    applies_if(bootstrap.bootstrapped or not torch.cat([*bootstrap.by_next.values()], 1).any())
+    moves, testable = bootstrap.moves_with_next, bootstrap.has_other_next
+    ongoing = moves[bootstrap.ongoing & testable]
+    truncated = moves[bootstrap.truncated & testable]
+
     discounts = gammas(record).values()
-    should_bootstrap = any(discounts) if discounts else record.once(target_pairs)
-    if len(going) >= 4 and not going.any() and should_bootstrap:
+    should_bootstrap = any(discounts) if discounts else target_pairs(record)  # a bandit need not
+    if len(ongoing) >= 4 and not ongoing.any() and should_bootstrap:
         yield NOT_RETURNS(
-            f"the target does not bootstrap: it ignores the next observation in all {len(going)} "
-            "rows that end no episode"
+            "the target does not bootstrap: it ignores the next observation in all "
+            f"{len(ongoing)} rows that end no episode"
         )
-    if terminated.any():
-        yield PAST_TERMINATION(
-            "the target moves with the next observation in "
-            f"{count_of(terminated, 'terminated rows')}"
-        )
-    paid = found.by_reward[found.target].abs().amax(-1)
-    if found.terminated.any() and (paid[found.terminated] < 1e-3 * paid.max()).all():
+    yield from PAST_TERMINATION.in_rows(
+        moves[bootstrap.terminated & testable],
+        "terminated rows have a target that moves with the next observation",
+    )
+    by_reward = bootstrap.by_reward[bootstrap.target].abs().amax(-1)
+    if fraction(by_reward[bootstrap.terminated] < 1e-3 * by_reward.max()) == 1:
         yield PAST_TERMINATION("the target ignores the reward in terminated rows")
-    if len(cut) and not cut.any() and going.double().mean() > 0.8:
+    if fraction(truncated) == 0 and fraction(ongoing) > 0.8:
         yield TRUNCATION(
-            f"the target ignores the next observation in all {len(cut)} truncated rows (time "
-            "limit, done)"
+            f"the target ignores the next observation in all {len(truncated)} truncated rows "
+            "(time limit, done)"
         )
 
 
 @VALUE_TARGETS.experiment("they apply gamma")
-def discount(record: Record) -> Findings:
-    """The target moves with the next state's value by gamma to the power of the row's steps."""
-    if record.drawn.spans_steps and STEPS not in record.drawn and is_known(record.loss):
+def targets_apply_gamma(record: Record) -> Findings:
+    """Give the copy other next observations, and divide the target's change by earlier results'.
+
+    One of the quotients should be gamma, to the power of the steps that the row spans. If none is,
+    the loss has another gamma, applies it twice, or takes an n-step row for a single step.
+    """
+    if record.drawn.is_n_step and N_STEPS not in record.drawn and is_known(record.loss):
         yield DISCOUNT(
             "the minibatches hold n-step rewards, and no 'steps_to_next_obs' to say how many steps "
             "each spans. The loss gives all the same discount"
         )
-    found = record.once(Bootstrap)
-    rows = Rows.of(found.batch.exclude(MASK))
-    steps = rows[STEPS][:, 0] if STEPS in rows else _spans(record, rows)
-    steps = steps.masked_fill(~(found.going & found.moves_with_next), 0)
+    bootstrap = _bootstrap_of(record)
+    steps = _steps_spanned(record, RowTable.of(bootstrap.batch.exclude(MASK)))
+    steps = steps.masked_fill(~(bootstrap.ongoing & bootstrap.moves_with_next), 0)
     longest = (steps == steps.max()) & (steps > 0)
     applies_if(longest.sum() >= 3)
-    factors = found.discounts(longest)
+    factors = bootstrap.discounts(longest)
     applies_if(factors)
     if factors[0] < 0:
         yield NOT_RETURNS("the next state's value and the reward enter it with opposite signs")
     yield from compare_discounts(record, list(map(abs, factors)), int(steps.max()))
 
 
-def _spans(record: Record, rows: Rows) -> Tensor:
+def _steps_spanned(record: Record, rows: RowTable) -> Tensor:
     """The steps that each row spans, or a negative number where that cannot be told."""
+    if N_STEPS in rows:
+        return rows[N_STEPS][:, 0]
     if record.samples.rollouts:
-        spans = origins(record, rows)[2]
+        spans = origins_of(record, rows).spans
         if (spans > 1).any() or record.postproc is not None:
             return spans
     return torch.ones(rows.count, dtype=torch.long)
 
 
 @VALUE_TARGETS.experiment("they are constants of the next state")
-def constant(record: Record) -> Findings:
-    """No gradient flows through the target, and it depends on neither this state nor chance."""
-    found = record.once(Bootstrap)
-    probe, results = found.probe, found.first.results
-    targets = [results[place].tensor for place in found.moving if not found.by_now[place].any()]
-    live = [target for target in targets if target.requires_grad]
-    pulls = derivatives(found.first.objective, live)
-    used = [target.sum() for target, pull in zip(live, pulls, strict=True) if pull is not None]
-    names = record.names_of(reached(probe.gradients(used)) & record.groups.keys())
+def targets_are_constants(record: Record) -> Findings:
+    """Differentiate through the copy's target, and give it other observations and random numbers.
+
+    No trained weight should get a gradient through it, or else it is not detached. It should not
+    move with the row's own observation, or else part of it is taken a step early. It may be random,
+    but not by dropout, nor by one draw for all rows.
+    """
+    bootstrap, probe = _bootstrap_of(record), probe_of(record)
+    log = bootstrap.log
+    targets = {
+        index: log.results[index].tensor
+        for index in bootstrap.bootstrapped
+        if not bootstrap.by_current[index].any()
+    }
+    in_objective = [targets[index] for index in gradients_of(log.objective, targets)]
+    trained = reached(probe.gradients(*in_objective)) & record.learning_rates.keys()
     # TorchRL's losses hand the target the recurrent state that the trained network has computed.
-    if names and not (record.states and is_known(record.loss)):
-        yield TRAINED_TARGET(
-            f"{len(names)} trained tensors get a gradient from the next state's value "
-            f"({some(names)})"
+    if not (record.state_keys and is_known(record.loss)):
+        yield from TRAINED_TARGET.in_tensors(
+            record.names_of(trained), "trained tensors get a gradient from the next state's value"
         )
-    moved = found.by_now[found.target].any(-1)
-    if found.is_seen_alone and moved.any() and not any(map(batch_statistics, probe.modules)):
-        yield LOOKS_BACK(f"the target changes with it in {count_of(moved, 'rows')}")
-    by_chance = found.first.changes(probe.redrawn(found.batch), len(moved))[found.target].any(-1)
-    if by_chance.any():
-        yield from _why_random(record, found, by_chance)
+    # CrossQ normalises the current and the next observations as one batch.
+    if bootstrap.is_target_alone and not any(map(batch_statistics, probe.modules)):
+        moved = bootstrap.by_current[bootstrap.target].any(-1)
+        yield from READS_CURRENT.in_rows(moved, "rows have a target that changes with it")
+    yield from _check_noise(record, bootstrap)
 
 
-def _why_random(record: Record, found: Bootstrap, by_chance: Tensor) -> Findings:
+def _check_noise(record: Record, bootstrap: Bootstrap) -> Findings:
     """A sampled action or smoothing noise is meant. Dropout, or one draw for all rows, is not."""
-    batch, results = record.minibatch, found.first.results
+    log, batch = bootstrap.log, bootstrap.batch
+    redrawn = probe_of(record).logged_with_other_noise(batch)
+    is_random = log.changes(redrawn, len(batch))[bootstrap.target].any(-1)
+    if not is_random.any():
+        return
     action = batch.get(record.key("action"))
-    draws = [result.value.shape for result in results if re.search("randn|normal", str(result.op))]
-    one_row = {1, action.shape[batch.batch_dims :].numel()}
-    if draws and {shape.numel() for shape in draws} <= one_row:
-        yield NOISE(
-            f"one draw of noise, of shape {list(draws[0])}, is shared by every row's target"
+    sizes = {result.value.numel() for result in log.results_of("randn|normal")}
+    if sizes and sizes <= {1, action[0].numel()}:
+        yield WRONG_NOISE(
+            f"one draw of noise, of size {max(sizes)}, is shared by every row's target"
         )
-    drops = any(re.search("bernoulli|dropout", str(result.op)) for result in results)
-    if drops and not action.is_floating_point():  # DroQ means it
-        yield NOISE(
-            "dropout in train mode changes the target from call to call in "
-            f"{count_of(by_chance, 'rows')}"
+    if log.results_of("bernoulli|dropout") and not action.is_floating_point():  # DroQ means it
+        yield from WRONG_NOISE.in_rows(
+            is_random, "rows have a target that dropout in train mode changes from call to call"
         )

@@ -1,4 +1,4 @@
-"""Override the actor's gradient against what its own distribution says that it should be."""
+"""Compare the actor's gradient with what its own distribution says that it should be."""
 
 from dataclasses import replace
 
@@ -11,13 +11,15 @@ from torch.nn.utils import get_total_norm
 from torchrl.modules import set_recurrent_mode
 
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
-from torchrl_ext.loop_check.experiments.objective import IGNORED, WRONG_SIGN, signal_key
-from torchrl_ext.loop_check.probe import Probe, as_vector, differ, resized
+from torchrl_ext.loop_check.actor_and_critic import signal_key
+from torchrl_ext.loop_check.experiments.objective import IGNORED, WRONG_SIGN
+from torchrl_ext.loop_check.gradients import as_vector, cosine, differ
+from torchrl_ext.loop_check.preconditions import applies_if, required
+from torchrl_ext.loop_check.probe import LossProbe, probe_of, resized
 from torchrl_ext.loop_check.record import Record
-from torchrl_ext.loop_check.stages import OBJECTIVE, Findings, applies_if
-from torchrl_ext.loop_check.step_log import cosine
+from torchrl_ext.loop_check.stages import OBJECTIVE, Findings
 
-OPTIMISTIC = OBJECTIVE.fault(
+WRONG_CLIPPING = OBJECTIVE.fault(
     "clipping on the wrong side",
     meaning="The clipped surrogate gives no gradient where the ratio has moved against the "
     "advantage.",
@@ -27,111 +29,123 @@ OPTIMISTIC = OBJECTIVE.fault(
 )
 
 _ROWS_FOR_ENTROPY = 256  # a loss may estimate the entropy from one sample in each row
-_FAR_RATIO = 0.7  # as a logarithm; beyond any usual clipping range
+_FAR_LOG_RATIO = 0.7  # a ratio of 2 or a half, beyond any usual clipping range
 
 
-def _distribution(probe: Probe, batch: TensorDictBase) -> Distribution:
+def _distribution(probe: LossProbe, batch: TensorDictBase) -> Distribution:
     """That of the actor's copy, with its graph."""
     actors = [module for module in probe.modules if hasattr(module, "get_dist")]
     applies_if(actors)
-    with probe.apart(), set_recurrent_mode(True):
+    with probe.isolated(), set_recurrent_mode(True):
         distribution: Distribution = actors[0].get_dist(batch.clone())  # type: ignore[operator]
     applies_if(not isinstance(distribution, CompositeDistribution))
     return distribution
 
 
 @OBJECTIVE.experiment("good actions become more likely")
-def climbs(record: Record) -> Findings:
-    """The advantage adds minus the policy gradient, and clipping stops it on one side only."""
-    probe, batch = record.once(Probe), record.minibatch
-    key, old = record.key("advantage"), record.key("sample_log_prob")
-    applies_if(key in batch and record.key("action") in batch)
-    log_prob = _distribution(probe, batch).log_prob(batch.get(record.key("action")))
-    applies_if(log_prob.numel() == batch.get(key).numel())
+def follows_the_policy_gradient(record: Record) -> Findings:
+    """Give the copy made-up advantages, at a ratio of 1 and then at ratios far from it.
+
+    The part of its gradient that is due to them should point against the gradient of
+    ``sum(advantage * log_prob)``, or else the sign is wrong. Clipping should stop that part only
+    where the ratio has moved with the advantage, or else it is on the wrong side.
+    """
+    probe, batch = probe_of(record), record.minibatch
+    advantage_key, log_prob_key = record.key("advantage"), record.key("sample_log_prob")
+    stored_advantage = required(batch.get(advantage_key, None))
+    action = required(batch.get(record.key("action"), None))
+    log_prob = _distribution(probe, batch).log_prob(action)
+    applies_if(log_prob.numel() == stored_advantage.numel())
+
     advantage = probe.noise(log_prob)
-    advantage = (advantage - advantage.mean()) / advantage.std()
+    advantage = (advantage - advantage.mean()) / advantage.std()  # in case the loss normalises
     gains = log_prob * advantage
-    wanted = probe.gradients([gains])
-    applies_if(wanted)
-    right = as_vector(wanted, wanted)
-    scale = get_total_norm(probe.gradients([gains[advantage > 0]]).values())
-    applies_if(
-        right.norm() > max(1e-2 * float(scale), 1e-4)
-    )  # or else the policy is all but certain
+    actor = probe.gradients(gains)
+    applies_if(actor)
+    policy_gradient = as_vector(actor, actor)
+    # For a policy that is all but certain, the rows' gradients cancel or vanish.
+    positive_half = get_total_norm(probe.gradients(gains[advantage > 0]).values())
+    applies_if(policy_gradient.norm() > max(1e-2 * float(positive_half), 1e-4))
 
-    def gradient(advantage: Tensor, log_ratio: Tensor | float) -> Tensor:
-        other = batch.copy().set(key, advantage.reshape(batch.get(key).shape))
-        if old in batch:
-            other.set(old, (log_prob.detach() - log_ratio).reshape(batch.get(old).shape))
-        return as_vector(probe.gradients([probe.objective(other)]), wanted)
+    def gradient_at(advantage: Tensor, log_ratio: Tensor | float) -> Tensor:
+        other = batch.copy().set(advantage_key, advantage.reshape(stored_advantage.shape))
+        if log_prob_key in batch:
+            old_log_prob = log_prob.detach() - log_ratio
+            other.set(log_prob_key, old_log_prob.reshape(batch.get(log_prob_key).shape))
+        return probe.objective_gradient(other, actor)
 
-    at_one = gradient(advantage, 0)
-    made = at_one - gradient(-advantage, 0)
-    applies_if(made.any())
-    if (agreement := cosine(made, right)) > 0.5:
+    # The entropy's and the critic's terms cancel in the difference.
+    at_ratio_one = gradient_at(advantage, 0)
+    by_advantage = (at_ratio_one - gradient_at(-advantage, 0)) / 2
+    applies_if(by_advantage.any())
+    if (agreement := cosine(by_advantage, policy_gradient)) > 0.5:
         yield WRONG_SIGN(
             f"the loss's gradient points along the policy gradient (cosine {agreement:.2f}), and "
             "good actions become less likely"
         )
-    # Where the ratio has gone far against the advantage, no objective may stop pulling.
-    factor = float(made @ right / right.square().sum()) / 2
+
+    # Move some rows' ratios far against their advantage, and see whether their share vanishes.
+    factor = float(by_advantage @ policy_gradient / policy_gradient.square().sum())
     for sign, rows in (("positive", advantage > 0), ("negative", advantage < 0)):
-        pull = factor * as_vector(probe.gradients([gains[rows]]), wanted)
-        change = gradient(advantage, -_FAR_RATIO * advantage.sign() * rows) - at_one
-        if (change + pull).norm() < 1e-2 * pull.norm():
-            yield OPTIMISTIC(
+        share = factor * as_vector(probe.gradients(gains[rows]), actor)
+        log_ratio = torch.where(rows, -_FAR_LOG_RATIO * advantage.sign(), 0)
+        lost = at_ratio_one - gradient_at(advantage, log_ratio)
+        if (lost - share).norm() < 1e-2 * share.norm():
+            yield WRONG_CLIPPING(
                 f"for a {sign} advantage, the clipped surrogate gives no gradient where the ratio "
                 "has moved far against it"
             )
 
 
 @OBJECTIVE.experiment("entropy is not punished")
-def with_nothing_to_gain(record: Record) -> Findings:
-    """With no advantage and a critic of zeros, only entropy is left in the actor's gradient."""
-    probe, action = record.once(Probe), record.key("action")
-    batch = resized(
-        record.minibatch,
-        len(record.minibatch) * (_ROWS_FOR_ENTROPY // record.minibatch.numel() + 1),
-    )
-    has_advantage = record.key("advantage") in batch
-    applies_if(
-        has_advantage or not isinstance(record.loss, ON_POLICY_LOSSES)
-    )  # it estimates by itself
-    if has_advantage:
+def entropy_is_not_punished(record: Record) -> Findings:
+    """Give the copy advantages of 0 and a critic of zeros, so that the actor has nothing to gain.
+
+    What is left of its gradient should not lower the entropy, or else that term's sign is wrong.
+    Without advantages, as in SAC, zeroing the critic should change the actor's gradient, or else
+    none flows from the critic through the action.
+    """
+    probe, action = probe_of(record), record.key("action")
+    repeats = _ROWS_FOR_ENTROPY // record.minibatch.numel() + 1
+    batch = resized(record.minibatch, repeats * len(record.minibatch))
+    applies_if(action in batch)
+    if record.has_advantages:
         batch.set(record.key("advantage"), torch.zeros_like(batch.get(record.key("advantage"))))
-    distribution = _distribution(probe, batch)
-    with probe.apart():
-        try:
-            entropy = distribution.entropy()
-        except NotImplementedError:
-            entropy = -distribution.log_prob(distribution.rsample(torch.Size([8])))
-    actor = probe.gradients([entropy])
-    acting = set(map(Tensor.data_ptr, actor))
-    critics = [param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in acting]
-    applies_if(actor and action in batch)
+    else:
+        applies_if(not isinstance(record.loss, ON_POLICY_LOSSES))  # it would estimate its own
 
-    def gradient(batch: TensorDictBase) -> Tensor:
-        return as_vector(probe.gradients([probe.objective(batch)]), actor)
+    actor = probe.gradients(_entropy(probe, batch))
+    applies_if(actor)
+    addresses = set(map(Tensor.data_ptr, actor))
+    critic = [
+        param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in addresses
+    ]
+    with_critic = probe.objective_gradient(batch, actor)
+    with probe.with_weights(critic, torch.zeros_like):
+        without_critic = probe.objective_gradient(batch, actor)
+        on_other_actions = probe.objective_gradient(probe.perturbed(batch, [action]), actor)
+    applies_if(not differ(without_critic, on_other_actions))  # imitation does lower the entropy
 
-    guided = gradient(batch)
-    with probe.with_weights(critics, torch.zeros_like):
-        left = gradient(batch)
-        imitates = differ(left, gradient(probe.moved(batch, [action])))
-    applies_if(not imitates)
-    if (agreement := cosine(left, as_vector(actor, actor))) > 0.9:
+    if (agreement := cosine(without_critic, as_vector(actor, actor))) > 0.9:
         yield WRONG_SIGN(
             "with nothing to gain, an update lowers the policy's entropy: the entropy term is "
             f"added where it should be subtracted (cosine {agreement:.2f})"
         )
-    is_guided = has_advantage or differ(guided, left)
-    if (
-        critics
-        and not is_guided
-        and probe.depends_on(batch, probe.moved(batch, [signal_key(record)]))
-    ):
-        finding = IGNORED("the actor's gradient is the same whatever the critic's weights are")
+    if record.has_advantages or not critic or differ(with_critic, without_critic):
+        return
+    if probe.tells_apart(batch, probe.perturbed(batch, [signal_key(record)])):  # a critic learns
         yield replace(
-            finding,
+            IGNORED("the actor's gradient is the same whatever the critic's weights are"),
             fix="Let the gradient flow from the critic through the action: draw it with rsample(), "
             "not sample(), and do not detach it or the critic's output.",
         )
+
+
+def _entropy(probe: LossProbe, batch: TensorDictBase) -> Tensor:
+    """That of the actor's copy in each row, estimated from samples if it has no closed form."""
+    distribution = _distribution(probe, batch)
+    with probe.isolated():
+        try:
+            return distribution.entropy()
+        except NotImplementedError:
+            return -distribution.log_prob(distribution.rsample(torch.Size([8])))

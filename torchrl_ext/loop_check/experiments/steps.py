@@ -1,6 +1,7 @@
 """Every gradient reaches exactly one step, downhill, and every parameter gets its steps."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,16 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor
 
-from torchrl_ext.common.numbers import some
 from torchrl_ext.loop.recognise import is_known
 from torchrl_ext.loop_check.experiments.objective import WRONG_SIGN
-from torchrl_ext.loop_check.probe import Probe, reached
-from torchrl_ext.loop_check.record import Record, lasting, learning_rate, note
-from torchrl_ext.loop_check.recording import Recording
-from torchrl_ext.loop_check.rows import count_of, leaves
-from torchrl_ext.loop_check.stages import STEPS, Fault, Findings, applies_if, wait_until
+from torchrl_ext.loop_check.forward_log import ForwardLog
+from torchrl_ext.loop_check.gradients import reached
+from torchrl_ext.loop_check.notes import lasting, note
+from torchrl_ext.loop_check.preconditions import applies_if, wait_until
+from torchrl_ext.loop_check.probe import probe_of
+from torchrl_ext.loop_check.record import Record, once_per_record
+from torchrl_ext.loop_check.rows import count_of, fraction, tensors_by_key
+from torchrl_ext.loop_check.stages import STEPS, Fault, Findings
 from torchrl_ext.loop_check.target_networks import target_pairs
 from torchrl_ext.rules.objects import objects_in
 
@@ -42,7 +45,7 @@ STUCK = STEPS.fault(
     "sums only the entries whose names start with 'loss', or those in loss_components. Check that "
     "nothing overwrites the weights, and that the gradients are not clipped to 0.",
 )
-TWICE = STEPS.fault(
+STEPPED_TWICE = STEPS.fault(
     "weights stepped twice",
     meaning="A weight is listed twice in an optimizer, or is stepped twice on one gradient.",
     so="each update steps them twice, as if with a higher learning rate.",
@@ -67,20 +70,20 @@ UPHILL = STEPS.fault(
     so="each update increases the loss.",
     fix="Keep the learning rate positive, also in a schedule.",
 )
-UNDONE = STEPS.fault(
+WEIGHTS_OVERWRITTEN = STEPS.fault(
     "weights overwritten",
     meaning="Between steps, something moves the weights back towards their first values.",
     so="what the optimizer has learnt is lost.",
     fix="Copy or average from the trained network into the target or the collector's policy, and "
     "not the other way.",
 )
-FORGETS = STEPS.fault(
+STATE_LOST = STEPS.fault(
     "optimizer state lost",
     meaning="The optimizer has counted far fewer steps than were made.",
     so="each step is like Adam's first: as long as the learning rate, whatever the gradient.",
     fix="Build the optimizer once, before the loop. To change its rate, set param_groups' 'lr'.",
 )
-NOT_FINITE = STEPS.fault(
+WEIGHTS_NOT_FINITE = STEPS.fault(
     "weights not finite",
     meaning="Weights of the loss have become NaN.",
     so="the run has stopped learning.",
@@ -93,19 +96,20 @@ UNCLIPPED = STEPS.fault(
     so="clip_norm does not limit the updates.",
     fix="In your own stepper or op, call clip_grad_norm_ after backward() and before step().",
 )
+# Only a static rule finds this one.
 IDLE_SCHEDULER = STEPS.fault(
     "scheduler of another optimizer",
     meaning="A scheduler sets the learning rate of an optimizer that does not train.",
     so="the learning rate never changes.",
     fix="Build the scheduler on the optimizer that trains.",
 )
-OVERWRITTEN = STEPS.fault(
+RATE_OVERWRITTEN = STEPS.fault(
     "learning rate overwritten",
     meaning="One op sets the learning rate, and a later op puts it back.",
     so="setting it has no effect.",
     fix="Let one scheduler set the rate. To change it by hand, change the scheduler's base_lrs.",
 )
-RUNS_OUT = STEPS.fault(
+RATE_RUNS_OUT = STEPS.fault(
     "learning rate runs out",
     meaning="The learning rate reaches 0 early in the run, or becomes negative.",
     so="learning stops, or goes backwards, long before the run ends.",
@@ -117,174 +121,225 @@ _EARLY = 0.6  # of the run; a schedule that ends later than this may be meant
 _LONGEST_FREEZE = 10_000  # updates for which a loop may hold a network back on purpose
 
 
-class Use(NamedTuple):
-    """The trainable parameters that the loss reads, and those of them that get a gradient."""
+def _report(record: Record, fault: Fault, params: Collection[Tensor], what: str) -> Findings:
+    """Yield a finding that names ``params``, if there are any."""
+    return fault.in_tensors(record.names_of(params), f"trainable tensors {what}")
+
+
+def _more_than_once(counts: Counter[Tensor]) -> set[Tensor]:
+    return {param for param, count in counts.items() if count > 1}
+
+
+@STEPS.experiment("every trained weight moves")
+def weights_move(record: Record) -> Findings:
+    """Compare each trainable parameter with its first value, and ask the copy why one has stayed.
+
+    All that the loss reads should have moved. One that gets a gradient is in no optimizer, or its
+    steps are lost. One that gets none is cut off from the loss.
+    """
+    spoilt = {param for param in record.weights if param.isnan().any()}
+    yield from _report(record, WEIGHTS_NOT_FINITE, spoilt, f"hold NaN after {record.age}")
+    stepper = record.settings.stepper
+    delay = getattr(stepper, "policy_update_delay", 1)
+    delay *= getattr(stepper, "gradient_accumulation_steps", 1)
+    wait_until(record.updates >= max(2 * delay, 3), f"only {record.age} were made")
+    still = set(record.trainable) - record.moved(record.trainable)
+    if not still:
+        return
+
+    read, learning = _params_in_loss(record)
+    left_out = (still & learning) - record.learning_rates.keys()
+    yield from _report(
+        record, LEFT_OUT, left_out, "get a gradient, and are not among an optimizer's parameters"
+    )
+
+    # A learning rate of 0 is a way to freeze a parameter.
+    stepped = {param for param in still if record.highest_rates.get(param)}
+    if stepped & read and record.settings.may_change_later(stepped):
+        is_overdue = record.has_ended or record.updates > _LONGEST_FREEZE or not record.step_counts
+        wait_until(is_overdue, "your own code may train some later")
+    yield from _report(
+        record,
+        STUCK,
+        stepped & learning,
+        f"have a gradient and a learning rate, and are unchanged after {record.age}",
+    )
+    cut_off = _in_layers_with_a_bias(record, (stepped & read) - learning)
+    yield from _report(
+        record, NO_GRADIENT, cut_off, "take part in the loss, and get a zero gradient or none"
+    )
+
+
+class ParamsInLoss(NamedTuple):
+    """The tensors that the loss reads, but for its target networks, and those with a gradient."""
 
     read: set[Tensor]
     learning: set[Tensor]
 
 
 @lasting
-def _use(record: Record) -> Use:
-    probe = record.once(Probe)
+@once_per_record
+def _params_in_loss(record: Record) -> ParamsInLoss:
+    probe, batch = probe_of(record), record.minibatch
     # Sparse rewards or advantages may all be 0.
     signals = {record.key("advantage"), ("next", *record.key("reward"))}
-    batch = probe.moved(record.minibatch, sorted(signals & leaves(record.minibatch).keys()))
-    recording = Recording(probe.copies)
-    gradients = probe.gradients(probe.terms(batch, recording).values())
-    read = set(gradients).union(*(result.sources for result in recording.results))
-    return Use(read - {pair.target for pair in record.once(target_pairs)}, reached(gradients))
+    batch = probe.perturbed(batch, sorted(signals & tensors_by_key(batch).keys()))
+    log = ForwardLog(probe.copies)
+    gradients = probe.gradients(*probe.terms(batch, log.logging).values())
+    targets = {pair.target for pair in target_pairs(record)}
+    return ParamsInLoss(log.sources.union(gradients) - targets, reached(gradients))
 
 
-def _listed(record: Record, fault: Fault, params: set[Tensor], what: str) -> Findings:
-    if names := record.names_of(params):
-        yield fault(f"{len(names)} trainable tensors {what} ({some(names)})")
-
-
-@STEPS.experiment("every trained weight moves")
-def all_move(record: Record) -> Findings:
-    """If a parameter that the loss reads stands still, find where its gradient stops."""
-    spoilt = {param for param in record.weights if param.isnan().any()}
-    yield from _listed(record, NOT_FINITE, spoilt, f"hold NaN after {record.age}")
-    stepper = record.intent.stepper
-    delay = getattr(stepper, "policy_update_delay", 1)
-    delay *= getattr(stepper, "gradient_accumulation_steps", 1)
-    wait_until(record.updates >= max(2 * delay, 3), f"only {record.age} were made")
-    trainable = {param for param in record.weights if param.requires_grad}
-    if not (still := trainable - record.moved(trainable)):
-        return
-    read, learning = record.once(_use)
-    stepped = still & {param for param, rate in record.rates.items() if rate}
-    what = "get a gradient, and are not among an optimizer's parameters"
-    yield from _listed(record, LEFT_OUT, (still & learning) - record.groups.keys(), what)
-    if stepped & read and record.intent.may_change_later(stepped):
-        is_overdue = record.has_ended or record.updates > _LONGEST_FREEZE or not record.step_counts
-        wait_until(is_overdue, "your own code may train some later")
-    what = f"have a gradient and a learning rate, and are unchanged after {record.age}"
-    yield from _listed(record, STUCK, stepped & learning, what)
-    # A matrix alone has no gradient if its inputs are 0. Its layer's bias still has one.
-    layers = {
-        param: record.weights[param].rpartition(".")[0] for param in (stepped & read) - learning
-    }
+def _in_layers_with_a_bias(record: Record, params: set[Tensor]) -> set[Tensor]:
+    """A matrix alone has no gradient if its inputs are 0. Its layer's bias would still have one."""
+    layers = {param: record.weights[param].rpartition(".")[0] for param in params}
     with_a_bias = {layer for param, layer in layers.items() if param.squeeze().ndim < 2}
-    dead = {param for param, layer in layers.items() if layer in with_a_bias}
-    what = "take part in the loss, and get a zero gradient or none"
-    yield from _listed(record, NO_GRADIENT, dead, what)
+    return {param for param, layer in layers.items() if layer in with_a_bias}
 
 
 @STEPS.experiment("every member of an ensemble learns")
-def members_learn(record: Record) -> Findings:
-    """TorchRL stacks its critics, so a tensor moves if any one of them does."""
+def ensemble_members_learn(record: Record) -> Findings:
+    """Take the copy's gradient for each of the critics that TorchRL stacks in one tensor.
+
+    All should get one. The tensor moves if any of them does, which hides one that the loss omits.
+    """
     ensembles = [part for part in objects_in(record.loss, TensorDictParams) if part.batch_dims]
     applies_if(ensembles)
-    probe = record.once(Probe)
-    gradients = probe.gradients(probe.terms(record.minibatch).values())
+    probe = probe_of(record)
+    gradients = probe.gradients(*probe.terms(record.minibatch).values())
     for ensemble in ensembles:
         params = gradients.keys() & ensemble.parameters()
-        by_member = [gradients[param].reshape(len(param), -1) for param in params]
-        if params and len((learns := torch.cat(by_member, 1).any(1)).unique()) == 2:
+        learns = torch.zeros(len(ensemble), dtype=torch.bool)
+        for param in params:
+            learns |= gradients[param].reshape(len(param), -1).any(1).cpu()
+        if 0 < fraction(learns) < 1:
             what = f"get no gradient for {count_of(~learns, 'critics')}, which are never trained"
-            yield from _listed(record, NO_GRADIENT, params, what)
+            yield from _report(record, NO_GRADIENT, params, what)
 
 
 @STEPS.experiment("each gradient reaches one step")
-def used_once(record: Record) -> Findings:
-    """Count the steps that each backward pass went into, parameter by parameter."""
+def gradients_reach_one_step(record: Record) -> Findings:
+    """Count the steps that each of the run's backward passes went into, parameter by parameter.
+
+    It should be one. More means that ``step`` comes twice or ``zero_grad`` is missing. None means
+    that ``zero_grad`` comes too early.
+    """
     for optimizer in record.optimizers:
-        counts = Counter(param for group in optimizer.param_groups for param in group["params"])
-        listed_twice = {param for param, count in counts.items() if count > 1}
-        yield from _listed(record, TWICE, listed_twice, "are duplicates in the optimizer")
-    ledger = record.ledger
-    made = [number for number, params in enumerate(ledger.passes) if params]
-    applies_if(len(made) >= 4)
-    used: dict[Tensor, set[int]] = {}
+        listed = Counter(param for group in optimizer.param_groups for param in group["params"])
+        yield from _report(
+            record, STEPPED_TWICE, _more_than_once(listed), "are duplicates in the optimizer"
+        )
+    log = record.gradient_log
+    passes = [number for number, params in enumerate(log.passes) if params]
+    applies_if(len(passes) >= 4)
+
+    used: dict[Tensor, set[int]] = defaultdict(set)
     repeated, accumulated = Counter[Tensor](), Counter[Tensor]()
-    for step in ledger.steps:
-        for param, held in step.items():
-            earlier = used.setdefault(param, set())
-            if earlier.intersection(held):
-                (repeated if earlier.issuperset(held) else accumulated)[param] += 1
-            earlier.update(held)
-    what = "are stepped again on a gradient that an earlier step has used"
-    yield from _listed(record, TWICE, _often(repeated), what)
-    what = "are stepped on the sum of the new gradient and one that was never zeroed"
-    yield from _listed(record, ACCUMULATES, _often(accumulated), what)
+    for step in log.steps:
+        for param, in_gradient in step.items():
+            if in_gradient & used[param]:
+                counts = repeated if in_gradient <= used[param] else accumulated
+                counts[param] += 1
+            used[param] |= in_gradient
+    yield from _report(
+        record,
+        STEPPED_TWICE,
+        _more_than_once(repeated),
+        "are stepped again on a gradient that an earlier step has used",
+    )
+    yield from _report(
+        record,
+        ACCUMULATES,
+        _more_than_once(accumulated),
+        "are stepped on the sum of the new gradient and one that was never zeroed",
+    )
+
     in_a_step = set[int]().union(*used.values())
     # The latest may still be waiting for their step, unless steps come and find nothing.
-    last = max(in_a_step, default=len(ledger.passes) if ledger.steps else -1)
-    over = [number for number in made if number <= last]
-    lost = set(over) - in_a_step
-    if len(lost) >= max(0.4 * len(over), 3):
+    last = max(in_a_step, default=len(log.passes) if log.steps else -1)
+    settled = set(passes).intersection(range(last + 1))
+    lost = settled - in_a_step
+    if len(lost) >= max(0.4 * len(settled), 3):
         yield DISCARDED(
-            f"the gradients of {len(lost)} of {len(over)} backward passes were cleared before any "
-            "step, and never reach the optimizer"
+            f"the gradients of {len(lost)} of {len(settled)} backward passes were cleared before "
+            "any step, and never reach the optimizer"
         )
-
-
-def _often(counts: Counter[Tensor]) -> set[Tensor]:
-    return {param for param, count in counts.items() if count >= 2}
 
 
 @STEPS.experiment("steps go downhill")
-def downhill(record: Record) -> Findings:
-    """An optimizer moves against a bounded gradient, remembers its steps, and is not undone."""
+def steps_go_downhill(record: Record) -> Findings:
+    """Compare each of the first steps with its gradient, and with what happens until the next.
+
+    A step should go against a gradient that is clipped as asked, and nothing should take it back.
+    The optimizer should have counted about as many steps as were made, or else it is built anew.
+    """
     steps = record.step_log.steps
-    descents = [step.descent for step in steps if step.descent]
+    descents = torch.tensor([step.descent for step in steps if step.descent])
     applies_if(len(descents) >= 3)
-    if any(group.get("maximize") for group in record.groups.values()):
-        if is_known(record.loss):
+    if record.maximises:
+        if is_known(record.loss):  # the user's own may be a gain
             yield WRONG_SIGN("the optimizer has maximize=True, and ascends the loss")
-    elif sum(descent < 0 for descent in descents) > 0.8 * len(descents):
-        rate = min(map(learning_rate, record.groups.values()))
-        hint = f", with a negative learning rate of {rate:.3g}" if rate < 0 else ""
-        yield UPHILL(f"in {len(descents)} steps, the weights moved along the gradient{hint}")
-    if setbacks := sum(step.setback > 0.99 for step in steps):
-        yield UNDONE(
-            f"{setbacks} times, something moved them straight back towards the first weights"
+    elif fraction(descents < 0) > 0.8:  # momentum takes a few steps uphill
+        yield UPHILL(
+            f"in {len(descents)} steps, the weights moved along the gradient, as with a negative "
+            f"learning rate (the lowest is {min(record.learning_rates.values()):.3g})"
         )
-    limit, largest = record.intent.clip_norm, max(step.gradient_norm for step in steps)
-    # Each network may be clipped by itself.
-    if limit is not None and largest > 2 * limit:
+    setbacks = torch.tensor([step.setback > 0.99 for step in steps])
+    yield from WEIGHTS_OVERWRITTEN.in_rows(
+        setbacks, "times, something moved them straight back towards the first weights"
+    )
+
+    limit = record.settings.clip_norm
+    largest = max(step.gradient_norm for step in steps)
+    if limit is not None and largest > 2 * limit:  # each network may be clipped by itself
         yield UNCLIPPED(
             f"the optimizer stepped on a gradient of norm {largest:.3g}, with clip_norm={limit}"
         )
+
     counted = Counter[Tensor]()
     for optimizer in record.optimizers:
         for param, state in optimizer.state.items():
             counted[param] = max(counted[param], int(state.get("step", record.updates)))
     forgotten = {param for param, count in counted.items() if 3 * count < record.step_counts[param]}
-    yield from _listed(
-        record, FORGETS, forgotten, "have had far more steps than their optimizer counts"
+    yield from _report(
+        record, STATE_LOST, forgotten, "have had far more steps than their optimizer counts"
     )
 
 
-@lasting
-@note("minibatch", 1)
-def _spent(record: Record, minibatch: TensorDictBase | None = None) -> str | None:
-    """Describe a learning rate that is all but 0 early in the run, or negative before its end."""
-    done, groups = record.intent.collected() / record.intent.total, record.groups
-    for param, highest in record.rates.items():
-        rate = learning_rate(groups[param])
-        if highest > 0 and rate < 1e-4 * highest and 0 < done < (1 if rate < 0 else _EARLY):
-            return f"it fell from {highest:.3g} to {rate:.3g} within {100 * done:.3g}% of the run"
-    return None
-
-
 @STEPS.experiment("the learning rate lasts")
-def rate_lasts(record: Record) -> Findings:
-    """A rate that an op sets is the one that is used, and a schedule does not end early."""
+def learning_rate_lasts(record: Record) -> Findings:
+    """Follow the learning rate between the trainer's ops, and over the run.
+
+    A rate that one op sets should not be put back by the next. A schedule should last for most of
+    the run, or else it is stepped in a smaller unit than its length was given in.
+    """
     for rates in record.rates_between_updates.values():
         for before, asked, after in zip(rates, rates[1:], rates[2:], strict=False):
             if abs(after - before) < 0.2 * abs(asked - before) and asked > 0:
-                yield OVERWRITTEN(
+                yield RATE_OVERWRITTEN(
                     f"an op set it to {asked:.3g}, and a later op put it back to {after:.3g}"
                 )
     # A loop may stop before its collector does, and its schedule with it.
-    now = None if record.has_ended else _spent(record)
-    if evidence := next(iter(record.notes(_spent)), now):
-        yield RUNS_OUT(evidence)
+    now = None if record.has_ended else _rate_run_out(record)
+    if evidence := next(iter(record.notes(_rate_run_out)), now):
+        yield RATE_RUNS_OUT(evidence)
         return
-    groups = record.groups
-    applies_if(any(rate != learning_rate(groups[param]) for param, rate in record.rates.items()))
-    is_late = record.intent.collected() >= _EARLY * record.intent.total
+    applies_if(not record.highest_rates.items() <= record.learning_rates.items())  # it has fallen
+    is_late = record.settings.collected() >= _EARLY * record.settings.total
     wait_until(is_late or record.has_ended, "it is still falling")
+
+
+@lasting
+@note("minibatch", keep=1)
+def _rate_run_out(record: Record, minibatch: TensorDictBase | None = None) -> str | None:
+    """Describe a learning rate that is all but 0 early in the run, or negative before its end."""
+    progress = record.settings.collected() / record.settings.total
+    rates = record.learning_rates
+    for param, highest in record.highest_rates.items():
+        rate = rates[param]
+        too_early = 0 < progress < (1 if rate < 0 else _EARLY)
+        if highest > 0 and rate < 1e-4 * highest and too_early:
+            return (
+                f"it fell from {highest:.3g} to {rate:.3g} within {100 * progress:.3g}% of the run"
+            )
+    return None

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from torchrl_ext.common.rollouts import MASK
 from torchrl_ext.host.environments import generator_of
-from torchrl_ext.loop_check.acting import near
-from torchrl_ext.loop_check.record import Record, note
-from torchrl_ext.loop_check.stages import VARIETY, Findings, applies_if
+from torchrl_ext.loop_check.notes import note
+from torchrl_ext.loop_check.preconditions import applies_if
+from torchrl_ext.loop_check.record import Record
+from torchrl_ext.loop_check.rows import near
+from torchrl_ext.loop_check.stages import VARIETY, Findings
 from torchrl_ext.rules.objects import digest
 
 IDENTICAL = VARIETY.fault(
@@ -42,77 +44,87 @@ RESEEDED = VARIETY.fault(
     fix="Seed once, before the loop. To seed an evaluation, put it in torch.random.fork_rng().",
 )
 
+_LIBRARIES = ("torch", "NumPy", "Python")
+_RANDOM_STATES = 256  # that are noted
+
 
 @VARIETY.experiment("networks and their members differ")
 def members_differ(record: Record) -> Findings:
-    """No two trained matrices are equal, nor all the members that one of them stacks."""
-    matrices = [
-        param
-        for param in record.moved(record.step_counts.keys() & record.weights.keys())
-        if param.ndim > 1
-    ]
+    """Compare the trained matrices with each other, and the slices of each along its first axis.
+
+    None should be equal after some updates. Twin critics, or a layer's units, that start equal get
+    equal gradients for ever.
+    """
+    trained = record.moved(record.step_counts.keys() & record.weights.keys())
+    matrices = [param for param in record.weights if param in trained and param.ndim > 1]
     applies_if(matrices)
     seen: dict[tuple[float, ...], Tensor] = {}
     for param in sorted(matrices, key=record.weights.__getitem__):
-        twin, name = seen.setdefault(digest(param), param), record.weights[param]
-        if twin.data_ptr() != param.data_ptr() and twin.equal(param):
-            yield IDENTICAL(f"after {record.age}, {name} is still equal to {record.weights[twin]}")
-        if len(param) > 1 and param[0].numel() > 1 and (param == param[:1]).all():
+        name = record.weights[param]
+        first = seen.setdefault(digest(param), param)
+        if first.data_ptr() != param.data_ptr() and first.equal(param):
+            yield IDENTICAL(f"after {record.age}, {name} is still equal to {record.weights[first]}")
+        if 1 < len(param) < param.numel() and (param == param[:1]).all():
             yield IDENTICAL(
                 f"after {record.age}, the {len(param)} critics or units in {name} are still equal"
             )
 
 
 @VARIETY.experiment("environments have their own seeds")
-def independent(record: Record) -> Findings:
-    """If resets are random, parallel environments do not all begin alike."""
+def environments_have_their_own_seeds(record: Record) -> Findings:
+    """Compare the first observations of parallel environments, with each other and with later ones.
+
+    If later episodes start elsewhere, resets are random, and the first should differ too. If they
+    do not, all environments were given one seed.
+    """
     rows = record.collected
-    observations = record.observations(rows)[0]
-    starts, later = observations[rows.first_step], observations[1:][rows.before_reset[:-1]]
-    applies_if(len(starts) > 1 and MASK not in rows)
-    is_random = len(later.unique(dim=0)) > 1 and not near(later, starts[:1]).all(-1).any()
+    observations, _ = record.observations(rows)
+    starts = observations[rows.first_step]
+    later_starts = observations[rows.before_reset.roll(1)]
+    applies_if(len(starts) > 1 and MASK not in rows)  # padded, a line is an episode
+    comes_again = near(later_starts, starts[:1]).all(-1).any()
+    is_random = len(later_starts.unique(dim=0)) > 1 and not comes_again
     if is_random and near(starts, starts[:1]).all():
         yield SHARED_SEED(
             f"all {len(starts)} began with an identical observation, though resets are random"
         )
 
 
-@note("rollout", 64)
-def _generators(record: Record, rollout: TensorDictBase) -> tuple[object, int | None]:
-    applies_if(record.simulators)
-    return generator_of(record.simulators[-1])
-
-
-def _random_states(record: Record) -> list[tuple[int, int, int]]:
-    return []
-
-
-@note("rollout", 1)
-@note("minibatch", 1)
-def _see_random_state(record: Record, batch: TensorDictBase) -> None:
-    """Rollouts and minibatches share one list, since their order matters."""
-    states = record.once(_random_states)
-    if len(states) < 256:
-        numpy = pickle.dumps(np.random.get_state())
-        states.append(
-            (hash(torch.get_rng_state().numpy().tobytes()), hash(numpy), hash(random.getstate()))
-        )
-
-
 @VARIETY.experiment("the random state moves on")
-def seeded_once(record: Record) -> Findings:
-    """No generator comes back to a state that it has left."""
-    histories = zip(*record.once(_random_states), strict=True)
-    for library, history in zip(("torch", "NumPy", "Python"), histories, strict=False):
+def random_state_moves_on(record: Record) -> Findings:
+    """Follow the global generators from batch to batch, and the environment's over the rollouts.
+
+    None should come back to a state that it has left. If one does, the loop seeds it again.
+    """
+    histories = zip(*record.notes(_random_states), strict=True)
+    for library, history in zip(_LIBRARIES, histories, strict=False):
         visits = [state for state, _ in groupby(history)]
         if (returns := len(visits) - len(set(visits))) >= 2:
             yield RESEEDED(
                 f"{library}'s generator came back to an earlier state {returns} times, as if it "
                 "were seeded again inside the loop"
             )
-    seeds = {id(made): seed for made, seed in record.notes(_generators) if seed is not None}
+    # Gymnasium makes a new generator for each seed that it is given.
+    generators = record.notes(_env_generators)
+    seeds = {id(generator): seed for generator, seed in generators if seed is not None}
     if len(seeds) >= 3 and len(set(seeds.values())) == 1:
-        generator, seed = record.notes(_generators)[-1]
-        fresh = np.random.default_rng(seed).bit_generator.state
-        if isinstance(generator, np.random.Generator) and generator.bit_generator.state != fresh:
+        generator, seed = generators[-1]
+        # An environment that never draws from it is not random, whatever the seed.
+        unused = np.random.default_rng(seed).bit_generator.state
+        if isinstance(generator, np.random.Generator) and generator.bit_generator.state != unused:
             yield RESEEDED_ENV(f"it was seeded with {seed} {len(seeds)} times or more")
+
+
+@note("rollout", keep=_RANDOM_STATES)
+@note("minibatch", keep=_RANDOM_STATES)
+def _random_states(record: Record, batch: TensorDictBase) -> tuple[int, int, int]:
+    """A hash of the state of each of the ``_LIBRARIES``. Both moments add to one list, in order."""
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return hash(torch_state), hash(pickle.dumps(np.random.get_state())), hash(random.getstate())
+
+
+@note("rollout", keep=64)
+def _env_generators(record: Record, rollout: TensorDictBase) -> tuple[object, int | None]:
+    """The innermost environment's generator, and its seed."""
+    applies_if(record.simulators)
+    return generator_of(record.simulators[-1])
