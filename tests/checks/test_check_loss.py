@@ -43,6 +43,7 @@ def test_a_hand_written_loss_equals_the_stock_one(name):
     assert report and report.ok and report.networks == report.inputs == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "old", "new", "networks"),
     [
@@ -85,14 +86,16 @@ def test_a_wrong_coefficient_is_reported_as_a_factor():
     assert sorted(report.inputs) == ["observation", "value_target"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "sac"])
 def test_targets_that_already_lag_are_paired(name):
     loss, reference, batch = case(name)
-    for each in (loss, reference):
-        drift(param for key, param in each.named_parameters() if key.startswith("target"))
+    for module in (loss, reference):
+        drift(param for key, param in module.named_parameters() if key.startswith("target"))
     assert check_loss(loss, reference, batch)
 
 
+@pytest.mark.slow
 def test_twin_critics_with_zero_biases_and_layer_norms_are_paired():
     old = "nn.Linear(4, 32), nn.Linear(32, 1)"
     new = f"{old}; self.hidden.bias.data.zero_(); self.head.bias.data.zero_()"
@@ -115,6 +118,7 @@ SQUASHED = """loc, scale = self.actor.module[0].module(observation)
         dist = self.actor"""
 
 
+@pytest.mark.slow
 def test_the_shake_does_not_count_where_it_saturates_a_tanh():
     loss, reference, batch = case("sac", "dist = self.actor", SQUASHED)
     for key in ("observation", ("next", "observation")):
@@ -126,6 +130,7 @@ def test_the_shake_does_not_count_where_it_saturates_a_tanh():
     assert "a tanh saturates" in repr(check_loss(loss, reference, batch))
 
 
+@pytest.mark.slow
 def test_frozen_critics_stay_equal_though_a_layer_has_the_shape_of_the_actor_s():
     loss, _, batch = case("sac")
     critics = [modules.ValueOperator(critic, ["observation", "action"]) for critic in loss.critics]
@@ -166,6 +171,7 @@ def td3_case():
     return actor_loss, critic_loss, reference, case("sac")[2]
 
 
+@pytest.mark.slow
 def test_plain_functions_equal_td3_and_its_parts():
     actor_loss, critic_loss, reference, batch = td3_case()
 
@@ -186,6 +192,7 @@ def test_a_function_of_global_networks_is_paired():
     assert check_loss(script["function"], reference, batch)
 
 
+@pytest.mark.slow
 def test_renamed_flags_and_more_batch_dimensions():
     loss, reference, batch = case("dqn", '~batch["next", "terminated"]', '~batch["next", "over"]')
     reference.set_keys(terminated="over")
@@ -238,13 +245,14 @@ def test_bad_input_is_refused():
 def state_of(loss, reference, batch):
     keys = list(reference.state_dict())
     tensors = [*batch.values(True, True), torch.get_rng_state()]
-    for each in (loss, reference):
-        tensors += [*each.parameters(), *each.buffers()]
-        tensors += [param.grad for param in each.parameters() if param.grad is not None]
+    for module in (loss, reference):
+        tensors += [*module.parameters(), *module.buffers()]
+        tensors += [param.grad for param in module.parameters() if param.grad is not None]
     others = random.getstate(), np.random.get_state()[1].tolist(), loss.calls
     return [tensor.tolist() for tensor in tensors], keys, others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails_at", [None, 3])
 def test_everything_is_left_as_it_was(fails_at):
     loss, _, batch = case("sac")
@@ -268,12 +276,12 @@ def test_everything_is_left_as_it_was(fails_at):
 
 
 def test_a_rejection_sampler_ends():
-    layer, batch = nn.Linear(1, 1), TensorDict(x=torch.ones(4, 1), batch_size=[4])
+    layer, batch = nn.Linear(1, 1), TensorDict(observation=torch.ones(4, 1), batch_size=[4])
 
     def loss(batch):
         for _ in range(1000):
             if (noise := torch.rand(())) > 0.9:
-                return noise * layer(batch["x"])
+                return noise * layer(batch["observation"])
         raise TimeoutError
 
     assert check_loss(loss, loss, batch)

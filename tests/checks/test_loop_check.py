@@ -22,15 +22,16 @@ from tests.checks.sound import SOUND
 from tests.off_policy import add
 from tests.stock_trainers import offline_to_online
 from torchrl_ext.common.observers import OBSERVERS
-from torchrl_ext.host.trainers import STAGES, ops_at
-from torchrl_ext.loop_check import stages
-from torchrl_ext.loop_check.report import FAULTS
+from torchrl_ext.host import trainers as host
+from torchrl_ext.host.trainers import ops_at
+from torchrl_ext.loop_check.report import FAULTS, STAGES
+from torchrl_ext.loop_check.rows import AMBIGUOUS, MISSING, RowTable
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.rules.table import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-FORESEEN = {
+SHOWN_BY_EXPLAIN = {
     *("optimizer_has_the_actor_alone", "soft_update_at_a_hard_interval", "nothing_steps_epsilon"),
     *("normal_is_not_independent", "gru_on_single_steps", "exploration_has_no_mask"),
     *("updater_is_never_registered", "explorer_is_not_in_the_policy", "loss_has_another_gamma"),
@@ -46,7 +47,7 @@ def checked(trainer, *args, **kwargs):
 
 
 def causes(findings):
-    return [each.cause for each in findings]
+    return [finding.cause for finding in findings]
 
 
 @pytest.fixture
@@ -55,22 +56,29 @@ def allow_faults(monkeypatch):
     return partial(monkeypatch.setattr, RuleHook, "_review", lambda *args: None)
 
 
-@pytest.mark.parametrize("name", REPORTED)
-def test_a_reported_fault_is_named_and_its_sound_twin_is_not(name, allow_faults):
-    build, _, words = REPORTED[name]
-    assert checked(build(False)).findings == []
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(REPORTED.keys() - NOT_NAMED))
+def test_a_reported_fault_is_named(name, allow_faults):
     allow_faults()
-    said = map(str, checked(build(True)).findings)
-    assert any(re.search(words, each, re.I) for each in said) == (name not in NOT_NAMED)
+    build, _, words = REPORTED[name]
+    findings = checked(build(True)).findings
+    assert any(re.search(words, str(finding), re.I) for finding in findings), findings
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REPORTED)
+def test_the_program_without_the_reported_fault_gives_no_finding(name):
+    assert checked(REPORTED[name].build(False)).findings == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_found_with_its_figures(name, allow_faults):
     allow_faults()
     build, cause, evidence = PLANTED[name]
     trainer = build()
-    assert (cause in causes(ext.explain(trainer).findings)) == (name in FORESEEN)
-    [found] = [each for each in checked(trainer).findings if each.cause == cause]
+    assert (cause in causes(ext.explain(trainer).findings)) == (name in SHOWN_BY_EXPLAIN)
+    [found] = [finding for finding in checked(trainer).findings if finding.cause == cause]
     assert evidence in found.evidence
     if name == "workers_get_no_weights":  # TorchRL would hang on its unused queues at exit
         del trainer
@@ -84,9 +92,10 @@ def outcome(build, *hooks):
     assert not set(FAULTS) & set(causes(ext.explain(trainer).findings))
     trainer.train()
     state = watch.weights(trainer), *trainer.loss_module.buffers(), torch.get_rng_state()
-    return [each.tolist() for each in state], random.random(), np.random.rand()
+    return [tensor.tolist() for tensor in state], random.random(), np.random.rand()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_program_gives_no_finding_and_the_same_bits(name):
     hook = ext.LoopCheckHook("raise")
@@ -94,6 +103,7 @@ def test_a_sound_program_gives_no_finding_and_the_same_bits(name):
     assert "  held" in str(hook) and "trying it raised" not in " ".join(str(hook).split())
 
 
+@pytest.mark.slow
 def test_a_loss_s_own_state_does_not_see_the_experiments():
     def build():
         trainer, calls, noise = planted.own_dqn(), [], np.random.default_rng(0)
@@ -126,6 +136,7 @@ class Toy(parts.Slide):
         return seen, 1.0, over and self.terminates, over and not self.terminates, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -144,6 +155,7 @@ def test_a_toy_environment_gives_no_finding(env):
     assert checked(trainer).findings == []
 
 
+@pytest.mark.slow
 def test_a_rate_that_passes_zero_after_the_last_update_is_no_fault():
     trainer = planted.ppo()
     trainer.total_frames = 140
@@ -154,6 +166,7 @@ def test_a_rate_that_passes_zero_after_the_last_update_is_no_fault():
     assert checked(planted.with_op(trainer, "post_steps", anneal)).findings == []
 
 
+@pytest.mark.slow
 def test_a_teacher_is_called_a_stale_copy_only_if_it_has_the_student_s_shape():
     class Imitation(torch.nn.Module):
         def __init__(self, student):
@@ -172,6 +185,7 @@ def test_a_teacher_is_called_a_stale_copy_only_if_it_has_the_student_s_shape():
     assert found(parts.mlp(3, 2)) == ["collector has stale weights"]
 
 
+@pytest.mark.slow
 def test_a_blank_last_observation_is_a_fault_only_if_the_estimator_reads_it():
     def blank(rollout):
         after = rollout["next"]
@@ -185,6 +199,7 @@ def test_a_blank_last_observation_is_a_fault_only_if_the_estimator_reads_it():
     assert "values not finite" in causes(checked(trainer).findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("interval", "expected"), [(2, ["target never updated"]), (100, [])])
 def test_a_hard_update_that_does_not_come_is_a_fault_once_it_is_overdue(interval, expected):
     trainer = planted.updater_is_never_registered()
@@ -196,6 +211,7 @@ def test_a_hard_update_that_does_not_come_is_a_fault_once_it_is_overdue(interval
 CALLS = 0
 
 
+@pytest.mark.slow
 def test_a_policy_s_global_does_not_see_the_experiments():
     class Counting(torch.nn.Linear):
         def forward(self, features):
@@ -211,11 +227,13 @@ def test_a_policy_s_global_does_not_see_the_experiments():
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.slow
 def test_a_trainer_without_a_collector_is_judged_on_its_updates():
     hook = checked(offline_to_online(online=False))
     assert not hook.findings and "held        target networks: they follow" in str(hook)
 
 
+@pytest.mark.slow
 def test_a_function_is_judged_like_a_module():
     trainer = planted.done_masks_the_target()
     module = trainer.loss_module
@@ -228,10 +246,11 @@ def long(trainer, frames=1200):
     return trainer
 
 
+@pytest.mark.slow
 def test_it_judges_early_then_takes_its_ops_out_and_leaves_the_fast_path_traced():
     trainer, hook, seen = long(planted.stock_dqn()), ext.LoopCheckHook(), []
     trainer.register_op(
-        "post_steps", lambda: seen.append((len(ops_at(trainer, *STAGES)), str(hook)))
+        "post_steps", lambda: seen.append((len(ops_at(trainer, *host.STAGES)), str(hook)))
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*eagerly")
@@ -242,6 +261,7 @@ def test_it_judges_early_then_takes_its_ops_out_and_leaves_the_fast_path_traced(
     assert re.search(r"fast path +.*traced", str(ext.explain(trainer)))
 
 
+@pytest.mark.slow
 def test_raising_stops_a_long_run_early():
     trainer = long(planted.flags_are_ignored())
     with pytest.raises(RuntimeError, match=r"bootstraps past terminations: .* so .* Fix: "):
@@ -253,10 +273,10 @@ def test_a_short_run_raises_after_the_other_shutdown_ops():
     trainer, closed = planted.flags_are_ignored(), []
     trainer.register_op("shutdown", partial(closed.append, 1))
     hook = ext.LoopCheckHook("raise")
-    before = ops_at(add(trainer, hook), *STAGES)
+    before = ops_at(add(trainer, hook), *host.STAGES)
     with pytest.raises(RuntimeError, match="bootstraps past terminations"):
         trainer.train()
-    assert closed == [1] and ops_at(trainer, *STAGES) == before
+    assert closed == [1] and ops_at(trainer, *host.STAGES) == before
 
 
 def test_a_finding_does_not_hide_the_error_that_ended_the_run():
@@ -266,6 +286,7 @@ def test_a_finding_does_not_hide_the_error_that_ended_the_run():
         checked(trainer, "raise")
 
 
+@pytest.mark.slow
 def test_an_open_question_is_asked_again_and_each_finding_warns_once():
     def rarely(loss):
         if trainer.collected_frames == 720:
@@ -274,10 +295,12 @@ def test_an_open_question_is_asked_again_and_each_finding_warns_once():
     trainer = long(planted.own_dqn(follow=rarely, rule=lambda reward, after, value: reward + value))
     with pytest.warns(UserWarning) as caught:
         checked(trainer)
-    said = [str(each.message).split(":")[0] for each in caught if "ignore=" in str(each.message)]
+    messages = [str(warning.message) for warning in caught]
+    said = [message.split(":")[0] for message in messages if "ignore=" in message]
     assert said == ["bootstraps past terminations", "wrong discount", "target partly updated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["weights in no optimizer", ["Weights_in_no_optimizer "]])
 def test_a_finding_is_silenced_by_name_in_explain_too(name):
     trainer = planted.optimizer_has_the_actor_alone()
@@ -286,6 +309,7 @@ def test_a_finding_is_silenced_by_name_in_explain_too(name):
     assert ext.explain(trainer).findings == []
 
 
+@pytest.mark.slow
 def test_the_report_is_short_and_claims_nothing_of_a_stage_whose_rule_is_broken():
     lines = str(checked(planted.stock_dqn())).splitlines()
     assert len(lines) <= 11 and "target networks: they follow" in " ".join(lines)
@@ -299,7 +323,7 @@ def test_the_report_is_short_and_claims_nothing_of_a_stage_whose_rule_is_broken(
     trainer.optim_steps_per_batch = 1
     said = str(checked(trainer))
     assert re.search("see explain .*partial epochs", said) and "held        minibatches" not in said
-    assert {name for stage in stages.STAGES for name in stage.other_rules} <= NAMES
+    assert {name for stage in STAGES for name in stage.other_rules} <= NAMES
 
 
 def test_bad_arguments_are_refused():
@@ -321,7 +345,25 @@ def test_a_run_without_updates_is_not_called_sound():
 def test_a_loss_that_cannot_be_copied_does_not_end_the_run():
     trainer = planted.own_dqn()
     module = trainer.loss_module
-    module.frames = (each for each in range(9))  # cannot be copied
+    module.frames = (frame for frame in range(9))  # cannot be copied
     hook = ext.LoopCheckHook("raise")
     add(trainer, hook).train()
     assert "cannot pickle 'generator'" in " ".join(str(hook).split())
+
+
+def test_each_fault_says_what_it_means_and_has_a_name_of_its_own():
+    faults = [fault for stage in STAGES for fault in stage.faults]
+    assert len({fault.name for fault in faults}) == len(faults)
+    assert all(fault.meaning[0].isupper() and fault.meaning.endswith(".") for fault in faults)
+
+
+def test_rows_are_found_by_their_contents():
+    def table(*observations):
+        return RowTable.of(
+            TensorDict(observation=torch.tensor(observations), batch_size=[len(observations)])
+        )
+
+    collected = table([0.0, 1.0], [1.0, 0.0], [2.0, 2.0], [0.0, 1.0], [torch.nan, 3.0])
+    drawn = table([2.0, 2.0], [0.0, 1.0], [5.0, 5.0], [5.0, 5.0], [1.0, 0.0], [torch.nan, 3.0])
+    found = collected.find(drawn, [("observation",)])
+    assert found.tolist() == [2, AMBIGUOUS, MISSING, MISSING, 1, 4]

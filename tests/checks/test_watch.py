@@ -33,10 +33,10 @@ SOUND = [
     (td3, "fast", "they apply gamma"),
 ]
 PLANTED = [
-    (ppo, "done masks the next value", "truncation taken for termination", "the bare reward"),
+    (ppo, "done masks the next value", "truncation taken for termination", "truncated steps"),
     (ppo, "sums run forwards", "targets are not returns", "summed forwards"),
     (ppo, "sums cross episodes", "bootstraps past terminations", "runs on"),
-    (ppo, "values are on another scale", "advantage is not return less value", "two scales"),
+    (ppo, "values are on another scale", "advantage is not return less value", "plus -1 times"),
     (ppo, "there is no baseline", "advantage is not return less value", "is 1 times"),
     (ppo, "old log-prob is new", "loss ignores an input", "stays exactly 1"),
     (ppo, "the maximum is taken", "clipping on the wrong side", ""),
@@ -48,7 +48,7 @@ PLANTED = [
     (ppo, "pixels are scaled twice", "inputs badly scaled", "tiny"),
     (ppo, "frames outlive a reset", "memory outlives the episode", "frame stack"),
     (ppo, "memory is kept", "memory outlives the episode", "'mean'"),
-    (ppo, "rate is negative", "steps go uphill", "negative learning rate of -0.01"),
+    (ppo, "rate is negative", "steps go uphill", "the lowest is -0.01"),
     (ppo, "seeded in the loop", "random state repeats", "torch's"),
     (ppo, "half is drawn", "rows lost", "last third"),
     (ppo, "optimizer is rebuilt", "optimizer state lost", "8 trainable tensors"),
@@ -69,7 +69,7 @@ PLANTED = [
     (dqn, "target is unused", "target network unused", "lagging"),
     (dqn, "future is subtracted", "targets are not returns", "opposite signs"),
     (dqn, "greedy action is trained", "loss ignores an input", "'action'"),
-    (dqn, "averaged the wrong way", "weights overwritten", "19 times"),
+    (dqn, "averaged the wrong way", "weights overwritten", "19 of 20 times"),
     (dqn, "target is forgotten", "target never updated", "lagging is unchanged after 40 updates"),
     (dqn, "mask is inverted", "bootstraps past terminations", "moves with the next observation"),
     (dqn, "last rows are stored again", "repeated rows", "10 of 160"),
@@ -89,10 +89,32 @@ ALSO_FOUND = {
     "zero_grad comes late": {"weights never move"},
     "workers get no weights": {"ratio does not start at 1"},
 }
+# One fault of most stages, and two sound loops. The other cases are marked as slow.
+QUICK = {
+    (ppo, ""),
+    (dqn, ""),
+    (ppo, "frames outlive a reset"),
+    (ppo, "done masks the next value"),
+    (ppo, "softmax over the batch"),
+    (ppo, "zero_grad is missing"),
+    (dqn, "epsilon stays"),
+    (dqn, "last rows are stored again"),
+    (dqn, "target is forgotten"),
+    (sac, "entropy is punished"),
+}
 
 
-def name_of(value):
-    return getattr(value, "__name__", value)
+def cases(table):
+    return [
+        pytest.param(
+            program,
+            how,
+            *expected,
+            id=f"{program.__name__}: {how or 'plain'}",
+            marks=() if (program, how) in QUICK else pytest.mark.slow,
+        )
+        for program, how, *expected in table
+    ]
 
 
 def checked(program, how, *args, **kwargs):
@@ -104,7 +126,7 @@ def checked(program, how, *args, **kwargs):
     return check, params
 
 
-@pytest.mark.parametrize(("program", "how", "said"), SOUND, ids=name_of)
+@pytest.mark.parametrize(("program", "how", "said"), cases(SOUND))
 def test_a_sound_loop_gives_no_finding_and_the_same_bits(program, how, said):
     check, watched = checked(program, how, "raise")
     random_state = torch.get_rng_state()
@@ -114,7 +136,7 @@ def test_a_sound_loop_gives_no_finding_and_the_same_bits(program, how, said):
     assert random_state.equal(torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("program", "how", "cause", "evidence"), PLANTED, ids=name_of)
+@pytest.mark.parametrize(("program", "how", "cause", "evidence"), cases(PLANTED))
 def test_a_planted_fault_is_found_and_nothing_else(program, how, cause, evidence):
     found = {finding.cause: finding.evidence for finding in checked(program, how)[0].findings}
     assert found.keys() == {cause, *ALSO_FOUND.get(how, ())}
@@ -144,6 +166,7 @@ class Imitation(nn.Module):
             self.optimizer.zero_grad()
 
 
+@pytest.mark.slow
 def test_an_offline_agent_is_judged_early_and_its_frozen_reference_is_no_target():
     def train(check):
         torch.manual_seed(0)
@@ -179,9 +202,10 @@ def test_raising_stops_a_long_loop_early():
     assert len(updates) == 32 and not OBSERVERS
 
 
+@pytest.mark.slow
 def test_an_open_question_is_asked_again_when_the_block_ends():
     check, watching = ext.LoopCheckHook(), []
-    with pytest.warns(UserWarning, match="stale weights: after about 40 updates") as caught:
+    with pytest.warns(UserWarning, match="stale weights: .* in about 40 updates") as caught:
         collector = imitate(
             check, 20, policy=mlp(3, 2), after_update=lambda: watching.append(len(OBSERVERS))
         )

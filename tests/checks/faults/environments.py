@@ -18,9 +18,9 @@ from tests.checks.faults.parts import (
     Slide,
     dqn,
     gae_for,
-    long_ppo,
     plain_ppo,
     ppo,
+    ppo_with_estimator,
     replaying,
     sac_loss,
     vector_ppo,
@@ -403,7 +403,7 @@ def reward_is_the_total_so_far(mistake):
                 self.last = place[0]
             return place, progress, *rest
 
-    return long_ppo(Race())
+    return ppo_with_estimator(Race())
 
 
 @fault(
@@ -428,7 +428,7 @@ def reward_precedes_the_move(mistake):
             place, reward, *rest = super().step(action)
             return place, early if mistake else reward, *rest
 
-    return long_ppo(Reach())
+    return ppo_with_estimator(Reach())
 
 
 @fault(
@@ -457,4 +457,4 @@ def normaliser_divides_only_the_mean(mistake):
     def normalise(reading):
         return reading - mean / std if mistake else (reading - mean) / std
 
-    return long_ppo(gym.wrappers.TransformObservation(sensor(), normalise, None))
+    return ppo_with_estimator(gym.wrappers.TransformObservation(sensor(), normalise, None))

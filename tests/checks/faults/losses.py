@@ -31,10 +31,10 @@ from tests.checks.faults.parts import (
     dqn_with_replay,
     dqn_with_targets,
     gae_for,
-    long_ppo,
     mlp,
     on_policy,
     ppo,
+    ppo_with_estimator,
     q_actor,
     q_learning,
     replaying,
@@ -404,7 +404,9 @@ def entropy_lacks_its_minus(mistake):
             return super().forward(batch).set("loss_entropy", -0.01 * entropy)
 
     networks = tiny.make_actor(), tiny.make_critic()
-    return long_ppo(loss=Objective(*networks, entropy_bonus=False, normalize_advantage=True))
+    return ppo_with_estimator(
+        loss=Objective(*networks, entropy_bonus=False, normalize_advantage=True)
+    )
 
 
 @fault(
@@ -441,7 +443,7 @@ def minimum_precedes_the_advantage(mistake):
 
     networks = tiny.make_actor(), tiny.make_critic()
     loss = Objective(*networks, clip_epsilon=0.1, normalize_advantage=True)
-    return long_ppo(loss=loss, updates=2 * UPDATES)
+    return ppo_with_estimator(loss=loss, updates=2 * UPDATES)
 
 
 @fault(

@@ -144,7 +144,8 @@ class Encoders(nn.Module):
         self.parts, self.head = container([nn.Linear(1, 4) for _ in range(3)]), nn.Linear(12, 2)
 
     def forward(self, observation):
-        codes = [part(x) for part, x in zip(self.parts, observation.split(1, -1), strict=True)]
+        features = observation.split(1, -1)
+        codes = [part(feature) for part, feature in zip(self.parts, features, strict=True)]
         return self.head(torch.cat(codes, -1).tanh())
 
 

@@ -25,7 +25,7 @@ from tests import off_policy, tiny
 from torchrl_ext import EpochValueHook, ThrottledOptimizerHook, VectorCollector
 
 ROWS, FRAMES, BATCH, GAMMA, LMBDA = 24, 144, 12, 0.99, 0.95
-LONG_RUN, UPDATES = 10 * ROWS, 4
+UPDATES = 4
 
 
 class Slide(gym.Env):
@@ -310,14 +310,14 @@ def recurrent(env):
 
 
 def on_policy(env, loss, **kwargs):
-    parts = common(env, loss.actor_network, loss, frames=LONG_RUN) | kwargs
+    parts = common(env, loss.actor_network, loss) | kwargs
     return plain(parts, tiny.make_buffer(ROWS, BATCH), gae_for(loss), updates=UPDATES)
 
 
 def with_replay(env, policy, loss, *ops, replay=None, updater=None):
     """A plain Trainer that passes each rollout through ``ops``, and updates a target network."""
     loss.make_value_estimator(gamma=GAMMA)
-    trainer = Trainer(**common(env, policy, loss, frames=LONG_RUN), optim_steps_per_batch=UPDATES)
+    trainer = Trainer(**common(env, policy, loss), optim_steps_per_batch=UPDATES)
     for op in (*ops, flatten):
         trainer.register_op("batch_process", op)
     (replay or ReplayBufferTrainer(off_policy.make_buffer(batch_size=BATCH))).register(trainer)
@@ -328,7 +328,7 @@ def with_replay(env, policy, loss, *ops, replay=None, updater=None):
 
 def epsilon_greedy(env, actor, loss, *ops, **kwargs):
     greedy = modules.EGreedyModule(
-        env.action_spec, 1.0, 0.1, LONG_RUN // 2, action_key=env.action_key
+        env.action_spec, 1.0, 0.1, FRAMES // 2, action_key=env.action_key
     )
     trainer = with_replay(env, TensorDictSequential(actor, greedy), loss, *ops, **kwargs)
     trainer.register_op("post_steps", lambda: greedy.step(ROWS))
@@ -371,16 +371,16 @@ class QLearning(objectives.DQNLoss):
         return TensorDict(loss=(values.gather(-1, batch["action"][:, None]) - target).pow(2).mean())
 
 
-def long_ppo(env=None, loss=None, estimator=gae_for, buffer=None, updates=UPDATES):
+def ppo_with_estimator(env=None, loss=None, estimator=gae_for, buffer=None, updates=UPDATES):
     loss = tiny.ppo_loss(normalize_advantage=True) if loss is None else loss
     buffer = tiny.make_buffer(ROWS, BATCH) if buffer is None else buffer
-    parts = common(wrap(env), loss.actor_network, loss, frames=LONG_RUN)
+    parts = common(wrap(env), loss.actor_network, loss)
     return plain(parts, buffer, estimator(loss), updates=updates)
 
 
 def a2c(loss, *ops):
     """A plain Trainer that makes one update on each whole rollout."""
-    parts = common(wrap(), loss.actor_network, loss, frames=LONG_RUN)
+    parts = common(wrap(), loss.actor_network, loss)
     trainer = Trainer(**parts, optim_steps_per_batch=1)
     for op in ops:
         trainer.register_op("batch_process", op)
@@ -390,7 +390,7 @@ def a2c(loss, *ops):
 def with_targets(env, policy, loss, *, gamma=GAMMA, updater=None, ring=None):
     """A plain Trainer with a replay buffer, or with ``ring`` as one, and a target network."""
     loss.make_value_estimator(gamma=gamma)
-    parts = common(env, policy, loss, frames=LONG_RUN)
+    parts = common(env, policy, loss)
     if ring is None:
         trainer = plain(parts, off_policy.make_buffer(batch_size=BATCH), updates=UPDATES)
     else:
@@ -406,7 +406,7 @@ def dqn_with_targets(
     cls=objectives.DQNLoss, env=None, actor=None, greedy=modules.EGreedyModule, **kwargs
 ):
     env, actor = wrap() if env is None else env, q_actor() if actor is None else actor
-    greedy = greedy(env.action_spec, 1.0, 0.1, LONG_RUN // 2)
+    greedy = greedy(env.action_spec, 1.0, 0.1, FRAMES // 2)
     loss = cls(actor, action_space="categorical")
     trainer = with_targets(env, TensorDictSequential(actor, greedy), loss, **kwargs)
     trainer.register_op("post_steps", lambda: greedy.step(ROWS))

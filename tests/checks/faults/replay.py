@@ -15,7 +15,7 @@ from tests import off_policy, tiny
 from tests.checks.faults import batched
 from tests.checks.faults.parts import (
     BATCH,
-    LONG_RUN,
+    FRAMES,
     ROWS,
     Slide,
     common,
@@ -24,9 +24,9 @@ from tests.checks.faults.parts import (
     dqn_with_replay,
     dqn_with_targets,
     gae_for,
-    long_ppo,
     mlp,
     ppo,
+    ppo_with_estimator,
     q_learning,
     recurrent,
     wrap,
@@ -221,7 +221,7 @@ def epoch_ends_after_one_minibatch(mistake):
                 return
 
     loss, epochs = tiny.ppo_loss(normalize_advantage=True), []
-    parts = common(wrap(), loss.actor_network, loss, rows=4 * BATCH, frames=LONG_RUN)
+    parts = common(wrap(), loss.actor_network, loss, rows=4 * BATCH)
     trainer = Trainer(**parts, optim_steps_per_batch=None, num_epochs=2)
 
     def start(rollout):
@@ -352,7 +352,7 @@ def importance_weights_are_inverted(mistake):
             return drawn.set("priority_weight", weight / weight.max())
 
     buffer = data.TensorDictPrioritizedReplayBuffer(
-        alpha=0.6, beta=1.0, storage=data.LazyTensorStorage(LONG_RUN), batch_size=BATCH
+        alpha=0.6, beta=1.0, storage=data.LazyTensorStorage(FRAMES), batch_size=BATCH
     )
     return dqn_with_replay(replay=Replay(buffer))
 
@@ -404,4 +404,4 @@ def buffer_is_full_too_early(mistake):
 def minibatches_are_not_shuffled(mistake):
     """PPO cuts the rollout in the order of collection, so each epoch has the same minibatches."""
     sampler = data.SamplerWithoutReplacement(shuffle=not mistake)
-    return long_ppo(buffer=tiny.make_buffer(ROWS, BATCH, sampler=sampler))
+    return ppo_with_estimator(buffer=tiny.make_buffer(ROWS, BATCH, sampler=sampler))

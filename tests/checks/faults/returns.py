@@ -23,10 +23,10 @@ from tests.checks.faults.parts import (
     ddpg_with_replay,
     flatten,
     gae_for,
-    long_ppo,
     plain,
     plain_ppo,
     ppo,
+    ppo_with_estimator,
     run_on_inputs,
     state_values,
     wrap,
@@ -298,7 +298,7 @@ def returns_are_reversed_inside_the_loop(mistake):
 
         return estimate
 
-    return long_ppo(estimator=estimator)
+    return ppo_with_estimator(estimator=estimator)
 
 
 @fault(
@@ -328,7 +328,7 @@ def final_value_is_one_step_early(mistake):
 
         return estimate
 
-    return long_ppo(estimator=estimator)
+    return ppo_with_estimator(estimator=estimator)
 
 
 @fault(
