@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
+ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("file", sorted(each.name for each in TESTS.glob("devices/test_*.py")))
-def test_on_the_simulated_device(file):
-    command = [sys.executable, "-m", "pytest", f"tests/devices/{file}", "--device=simulated", "-q"]
-    run = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
+@pytest.mark.slow
+def test_on_the_simulated_device():
+    command = [sys.executable, "-m", "pytest", "tests/devices", "--device=simulated", "-q"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", run.stdout.splitlines()[-1])

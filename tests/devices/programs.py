@@ -126,7 +126,7 @@ def continuous(kind, where, collect=vector, *, rollouts=3, buffer=None):
     parts = _parts(collector, loss, rollouts)
     if kind == "TD3":
         groups = loss.actor_network_params, loss.qvalue_network_params
-        optimizers = [torch.optim.Adam(each.values(True, True), lr=0.01) for each in groups]
+        optimizers = [torch.optim.Adam(params.values(True, True), lr=0.01) for params in groups]
         parts["optimization_stepper"] = TD3OptimizationStepper(*optimizers)
     return getattr(algorithms, f"{kind}Trainer")(
         **parts,

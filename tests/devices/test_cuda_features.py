@@ -1,4 +1,16 @@
-"""Graphs, host synchronisations and TF32."""
+"""Graphs, host synchronisations and TF32.
+
+Whenever Python reads a number from a GPU, it waits until all the GPU's work is done. A traced
+update does so only where the loss branches on a tensor, and when it is checked against the eager
+call. With all data on the GPU, the other hooks wait as follows.
+
+- ``RolloutValueHook``: 10 times for a rollout with two epochs, however many rows it has.
+- ``EpochValueHook``: up to 16 times for such a rollout.
+- ``InLossValueHook``: several times for each minibatch.
+- ``LogProbCheckHook``: 6 times for each rollout.
+- ``ThrottledOptimizerHook``: up to twice for each rollout.
+- ``TargetKLHook``: once for each minibatch, since it decides whether the update is made.
+"""
 
 import collections
 import contextlib
@@ -177,7 +189,7 @@ def test_a_trainers_updates_do_not_wait_for_the_host(gpu, device, launches):
 def test_the_hooks_wait_a_fixed_few_times_for_each_rollout(make, hooks, most, gpu, device):
     def waits(rows):
         trainer = make(Placement(device, device, device), programs.stock, rollouts=2, rows=rows)
-        add(trainer, *[each() for each in hooks])
+        add(trainer, *[make_hook() for make_hook in hooks])
         with counting_syncs(gpu) as counts:
             trainer.register_op("pre_steps_log", lambda batch: counts.clear())
             trainer.train()

@@ -203,9 +203,9 @@ def test_the_loop_check_judges_as_on_the_cpu_and_changes_nothing(make, placement
     def run(where, *hooks):
         torch.manual_seed(0)
         trainer = make(where)
-        frozen = next(each for each in trainer.loss_module.parameters() if each.ndim == 2)
+        frozen = next(param for param in trainer.loss_module.parameters() if param.ndim == 2)
         group = trainer.optimizer.param_groups[0]
-        group["params"] = [each for each in group["params"] if each is not frozen]
+        group["params"] = [param for param in group["params"] if param is not frozen]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return trained(add(trainer, *hooks)), torch.rand(3, device=where.networks)
@@ -213,7 +213,11 @@ def test_the_loop_check_judges_as_on_the_cpu_and_changes_nothing(make, placement
     here, there = LoopCheckHook(), LoopCheckHook()
     run(Placement(), here)
     same(run(placement, there), run(placement))
-    assert [each.trap for each in there.findings] == [each.trap for each in here.findings] != []
+    assert (
+        [finding.trap for finding in there.findings]
+        == [finding.trap for finding in here.findings]
+        != []
+    )
     assert "trying it raised" not in str(there)  # which is how a check that crashes is reported
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-EFFORT = 8  # times the examples of `make test`, in each round
+EFFORT = 14  # times the examples of `make test`, in each round
 
 
 def minutes(text):

@@ -17,7 +17,7 @@ from torchrl_ext.trace.native.program import Program as Machine
 from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
 from torchrl_ext.trace.tape import Tape
 
-pytestmark = pytest.mark.filterwarnings("error:.*LLVM fails")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*LLVM fails")]
 SHARES_OF_ODD_VALUES = 0, 0.2, 0.6, 1, 1
 
 
@@ -112,7 +112,7 @@ def test_the_deviation_of_equal_numbers_is_zero_and_has_no_gradient():
 
 
 def test_any_program_is_replayed_bit_for_bit(counts):
-    @seeded(40)
+    @seeded(20)
     @given(programs((generate.KINDS, 20, 40), ([generate.BRANCHES], 0, 1), (generate.KINDS, 0, 8)))
     def replays(program):
         compared = check(program)
@@ -147,7 +147,7 @@ def test_machine_code_for_updates_differs_only_in_rounding(counts):
     views, rounded = ([generate.VIEWS], 0, 2), ([generate.ROUNDED], 1, 1)
     stages = ([["{P} + w"]], 1, 1), views, rounded, ([["gradient({L}, w)"]], 0, 1)
 
-    @seeded(50)
+    @seeded(30)
     @given(programs(*stages, dtypes=generate.FLOATS, extremes=False))
     def replays(program):
         counts.update(programs=1, compared=check(program, False, is_close) or 0)

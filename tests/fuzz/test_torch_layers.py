@@ -12,6 +12,8 @@ from torch.nn import functional
 from tests.fuzz.following import follow
 from tests.fuzz.programs import SEED
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*(enable_nested_tensor|padding='same')")
 SIZE = 4
 

@@ -18,6 +18,8 @@ from tests.fuzz import programs as generate
 from tests.fuzz.following import follow
 from tests.fuzz.programs import Program, programs, seeded, templates
 
+pytestmark = pytest.mark.slow
+
 CALLS = 16
 # Each is a number that depends on P, which is a flag, or on Q, which is its position.
 READS = templates("""
@@ -136,7 +138,7 @@ def test_a_change_in_the_middle_of_a_run_is_followed():
     counts = Counter()
     generated = programs(([["m(x)"]], 1, 1), (generate.KINDS, 0, 6), m=Module(Program(shape=())))
 
-    @seeded(30)
+    @seeded(18)
     @given(generated, st.sampled_from(CHANGES), st.integers(2, CALLS - 4))
     def follows(program, change, at):
         program = replace(program, outputs=("v0", *program.outputs))

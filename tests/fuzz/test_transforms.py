@@ -19,6 +19,8 @@ from tests.fuzz.programs import SEED, assert_same_bits
 from torchrl_ext import VectorCollector
 from torchrl_ext.trace.tape import Tape
 
+pytestmark = pytest.mark.slow
+
 STEPS = 24
 X, FRAME = ["x"], ["frame"]
 

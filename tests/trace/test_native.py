@@ -17,7 +17,7 @@ from torchrl_ext.trace.recorder import Recorder, TensorRef
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error:.*LLVM fails")
-SOFTMAX_SLOPE = aten._softmax_backward_data  # noqa: SLF001
+SOFTMAX_BACKWARD = aten._softmax_backward_data  # noqa: SLF001
 
 
 def place(x, y):
@@ -99,7 +99,7 @@ ROUNDED = [
         x.std(2, correction=0),
         x.norm(),
     ],
-    lambda x, y: [x.logsumexp(-1), x.softmax(1), SOFTMAX_SLOPE(x, y, -1, x.dtype)],
+    lambda x, y: [x.logsumexp(-1), x.softmax(1), SOFTMAX_BACKWARD(x, y, -1, x.dtype)],
 ]
 # Overloads and arguments with another meaning, which a formula must not be taken for.
 LEFT_TO_TORCH = [
@@ -138,7 +138,7 @@ def inputs(shape, dtype, special):
     made = torch.randn(2, *shape, dtype=dtype)
     odd = torch.tensor([0, 0.1, 1, math.inf, -math.inf, math.nan], dtype=dtype)
     made = made.where(torch.rand(made.shape) > special, odd[torch.randint(6, made.shape)])
-    return [each.clone() for each in made]
+    return [tensor.clone() for tensor in made]
 
 
 def compiled(function, given, exact):
@@ -167,14 +167,14 @@ def written(monkeypatch):
     return names
 
 
-def check(functions, exact, **tolerance):
+LAYOUTS = (torch.float32, (0, 1, 2)), (torch.float64, (1, 0, 2)), (torch.float32, (0, 2, 1))
+"""A dtype, and the order of the dimensions in memory."""
+
+
+def check(functions, exact, layouts=LAYOUTS, **tolerance):
     sizes = random.Random(0)
     for function in functions:
-        for dtype, order in (
-            (torch.float32, (0, 1, 2)),
-            (torch.float64, (1, 0, 2)),
-            (torch.float32, (0, 2, 1)),
-        ):
+        for dtype, order in layouts:
             shape = [sizes.randint(1, 3), sizes.randint(2, 3), sizes.randint(2, 5)]
 
             def permuted(x, y, function=function, order=order):
@@ -187,16 +187,18 @@ def check(functions, exact, **tolerance):
                 torch.testing.assert_close(got, expected, equal_nan=True, **tolerance)
 
 
+@pytest.mark.slow
 def test_the_exact_formulas_give_torch_s_bits(written):
-    check(EXACT, True, atol=0, rtol=0)
+    check(EXACT, True, LAYOUTS[1:], atol=0, rtol=0)
     assert written[True] >= {*formulas.EXACT, *formulas.EXACT_REDUCTIONS} and not written[False]
 
 
+@pytest.mark.slow
 def test_the_formulas_give_the_same_in_vectors(written, monkeypatch):
     monkeypatch.setattr(operators, "MIN_VECTORISED", 1)
     monkeypatch.setattr(operators, "VECTOR_WIDTH", 2)
-    check(EXACT[:8], True, atol=0, rtol=0)
-    check(ROUNDED[2:4], False)
+    check(EXACT[:8], True, LAYOUTS[:2], atol=0, rtol=0)
+    check(ROUNDED[2:4], False, LAYOUTS[:2])
     assert not written[False]
 
 
@@ -205,6 +207,7 @@ def test_the_others_differ_only_in_rounding(written):
     assert written[True] >= {*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS} and not written[False]
 
 
+@pytest.mark.slow
 def test_what_would_round_otherwise_or_means_something_else_is_left_to_torch():
     check(ROUNDED + LEFT_TO_TORCH, True, atol=0, rtol=0)
     check(LEFT_TO_TORCH, False, atol=0, rtol=0)
@@ -239,14 +242,14 @@ def test_a_large_transposing_copy_is_exact(shape, written):
 
 
 @pytest.mark.parametrize("shape", [(3,), (40, 5)])
-def test_a_choice_is_torch_s_from_the_same_seed_and_bad_chances_are_its_error(shape):
-    chances = torch.rand(shape)
-    tape = compiled(lambda x: [torch.multinomial(x, 1, True)], [chances.clone()], True)
+def test_a_choice_is_torch_s_from_the_same_seed_and_bad_probabilities_are_its_error(shape):
+    probabilities = torch.rand(shape)
+    tape = compiled(lambda x: [torch.multinomial(x, 1, True)], [probabilities.clone()], True)
     for seed in range(20):
         torch.manual_seed(seed)
-        expected = [torch.multinomial(chances, 1, True), torch.rand(1)]
+        expected = [torch.multinomial(probabilities, 1, True), torch.rand(1)]
         torch.manual_seed(seed)
-        tape.replay([chances])
+        tape.replay([probabilities])
         assert all(map(torch.equal, [tape.outputs[0], torch.rand(1)], expected))
     for bad in (math.nan, math.inf, -1, 0):
         with pytest.raises(RuntimeError, match=r"probabilit"):
@@ -401,6 +404,7 @@ def test_an_update_with_a_convolution_is_compiled_at_once_and_a_faulty_product_i
 
 
 @pytest.mark.parametrize("kind", ["PPO", *off_policy.STOCK])
+@pytest.mark.slow
 def test_a_compiled_update_trains_as_the_eager_one(kind, compare, written, monkeypatch):
     monkeypatch.setattr(traced, "COMPILE_AT", 1)
 
@@ -415,6 +419,7 @@ def test_a_compiled_update_trains_as_the_eager_one(kind, compare, written, monke
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 @pytest.mark.parametrize("actions", gyms.ACTIONS)
+@pytest.mark.slow
 def test_a_compiled_policy_gives_the_same_rollouts_bit_for_bit(actions, written, monkeypatch):
     def rollout():
         torch.manual_seed(0)

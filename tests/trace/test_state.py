@@ -34,6 +34,7 @@ SETTINGS = {"scale": 1.0}
 
 
 @pytest.mark.parametrize("place", ["global", "dict", "closure", "attribute", "class", "array"])
+@pytest.mark.slow
 def test_a_python_number_that_changes_is_never_frozen(place, compare, monkeypatch):
     def make():
         held = 1.0
@@ -88,6 +89,8 @@ WATCHED = {
     "method": (lambda: [1].copy, lambda x: x.__self__.clear()),
     "type of number": (lambda: [1], lambda x: x.__setitem__(0, True)),
     "large array": (lambda: np.zeros(5000), lambda x: x.put(4999, 1)),
+    "last item": (lambda: [[1], 2], lambda x: x.pop()),
+    "list for an equal one": (lambda: [[1]], lambda x: x.__setitem__(0, [1])),
     "strides": (lambda: torch.ones(2, 2), torch.Tensor.t_),
 }
 
@@ -103,7 +106,7 @@ def test_a_change_is_noticed_and_named(kind):
 
 UNWATCHABLE = {
     "count": itertools.count,
-    "generator": lambda: (each for each in range(9)),
+    "generator": lambda: (number for number in range(9)),
     "shared value": lambda: multiprocessing.Value("d"),
     "raw shared value": lambda: multiprocessing.RawValue("d"),
     "queue": queue.SimpleQueue,
@@ -252,6 +255,7 @@ def test_a_policy_follows_its_state_from_one_step_to_the_next():
     assert rollout["action"][0, :, 0].tolist() == [1] * 7 + [2] * 7 + [3] * 7
 
 
+@pytest.mark.slow
 def test_a_loss_with_torch_s_control_flow_runs_eagerly(compare):
     def scale(loss, batch):
         mean = batch["observation"].mean()

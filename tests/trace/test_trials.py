@@ -116,6 +116,20 @@ def test_no_step_runs_after_a_guard_that_does_not_hold():
     assert tape.replay([torch.ones(2)]) == [True, True] and count == 2
 
 
+def test_a_replay_whose_guard_fails_undoes_its_writes_and_draws():
+    total = torch.zeros(())
+
+    def function(x):
+        total.add_(torch.rand(()))
+        return [x * 2] if x.sum() > 0 else []
+
+    tape = recorded(function, torch.ones(2))
+    tape.replay([torch.ones(2)])
+    before = total.clone(), torch.get_rng_state()
+    assert tape.replay([-torch.ones(2)]) == [False]
+    assert all(map(torch.equal, (total, torch.get_rng_state()), before))
+
+
 class Encoder(nn.LSTM):
     def forward(self, x):
         return super().forward(x[..., None])[0][:, -1]

@@ -1,8 +1,10 @@
 """A simulated GPU, on the CPU's memory. Importing this adds it to torch for good.
 
-It has CUDA's rules on mixing devices, a generator of its own, warnings at host synchronisations,
-assertions in kernels, and graph capture. It cannot show real streams, cuDNN, TF32's rounding or
-any speed.
+Like CUDA, it refuses to mix devices, has a generator of its own, warns whenever the host waits for
+it, and captures and replays graphs. It cannot go on after an index out of range, and cannot capture
+``torch.normal`` on tensors or a thread's first convolution. None of these rules has been checked on
+a GPU. It cannot show how real streams, cuDNN, TF32's rounding or a second GPU behave, and it says
+nothing about speed. ``make test DEVICE=cuda`` runs the same tests on a real one.
 """
 
 import contextlib

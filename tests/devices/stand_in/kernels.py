@@ -51,7 +51,7 @@ def _launch(op, *args, **kwargs):
         if graphs.generator_is_held and not graphs.underway and _draws(op):
             raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
         given = {id(x): x for x in tensors_in((args, kwargs))}
-        there = [each for each in given.values() if is_there(each)]
+        there = [tensor for tensor in given.values() if is_there(tensor)]
         # A graph keeps the numbers that it was given from the host.
         twins = {
             k: on_host(x) if is_there(x) else x.clone() if graph else x for k, x in given.items()
@@ -59,10 +59,10 @@ def _launch(op, *args, **kwargs):
         kwargs = kwargs | {"device": "cpu"} if "device" in kwargs else kwargs
         call = replaced((args, kwargs), lambda x: twins[id(x)])
         results = _deferred(graph, op, *call) if graph else _compute(op, *call)
-        for each in there:
-            twin = twins[id(each)]
-            if (twin.shape, twin.stride()) != (each.shape, each.stride()):  # a resized output
-                on_device(twin, there, into=each)
+        for tensor in there:
+            twin = twins[id(tensor)]
+            if (twin.shape, twin.stride()) != (tensor.shape, tensor.stride()):  # a resized output
+                on_device(twin, there, into=tensor)
         sources = {id(twin): given[key] for key, twin in twins.items()}
         return replaced(
             results, lambda x: sources[id(x)] if id(x) in sources else on_device(x, there)
@@ -76,7 +76,7 @@ def _draws(op):
 
 @cache
 def _takes_tensors(op):
-    return [str(each.type) == "Tensor" for each in op._schema.arguments]
+    return [str(argument.type) == "Tensor" for argument in op._schema.arguments]
 
 
 def _compute(op, args, kwargs):

@@ -26,7 +26,7 @@ def tensors_in(value):
     """Unlike torch's pytrees, this is quick enough to run for every kernel."""
     if isinstance(value, (list, tuple, dict)):
         parts = value.values() if isinstance(value, dict) else value
-        return [each for part in parts for each in tensors_in(part)]
+        return [tensor for part in parts for tensor in tensors_in(part)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
@@ -34,9 +34,9 @@ def replaced(value, function):
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, dict):
-        return {name: replaced(each, function) for name, each in value.items()}
+        return {name: replaced(item, function) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)([replaced(each, function) for each in value])
+        return type(value)([replaced(item, function) for item in value])
     return value
 
 

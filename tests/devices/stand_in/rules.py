@@ -21,12 +21,12 @@ def check(op, args, kwargs):
     if given.get("generator") is not None:
         raise RuntimeError(f"Expected a generator of the device in {op}, but found 'cpu'")
     for name, value in given.items():
-        for each in tensors_in(value):
+        for tensor in tensors_in(value):
             if name == "indices" and family in _INDEXING:
-                waits |= not is_there(each) or each.dtype is torch.bool
-            elif not is_there(each) and family in _TRANSFERS:
+                waits |= not is_there(tensor) or tensor.dtype is torch.bool
+            elif not is_there(tensor) and family in _TRANSFERS:
                 waits |= not given.get("non_blocking", False)
-            elif not is_there(each) and (each.ndim or name not in _may_be_numbers(op)):
+            elif not is_there(tensor) and (tensor.ndim or name not in _may_be_numbers(op)):
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {name} of {op} is on cpu"
                 )
@@ -49,7 +49,7 @@ def reads_host_memory(op, args):
 
 @functools.cache
 def _names(op):
-    return [each.name for each in op._schema.arguments]
+    return [argument.name for argument in op._schema.arguments]
 
 
 @functools.cache
