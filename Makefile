@@ -60,7 +60,6 @@ bench: $(VENV)/.has-bench
 ifdef DEVICE
 	$(BIN)/python benchmarks/training.py --device $(DEVICE) $(ARGS)
 else
-	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/estimator.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/throttle.py

@@ -393,7 +393,7 @@ def test_only_a_trainer_can_be_explained():
         explain(ppo_loss())
 
 
-TRACED = "is traced, unless a run shows an obstacle"
+TRACED = "is traced, unless the run has to fall back"
 
 
 def fast_rows(trainer):

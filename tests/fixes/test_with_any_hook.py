@@ -18,6 +18,7 @@ from torchrl.trainers import EarlyStopping, EvaluatorHook
 from tests import gyms, tiny, watch
 from tests.off_policy import add, make_buffer, make_trainer
 from torchrl_ext import EpisodeStatsHook
+from torchrl_ext.attach.attachment import attachment_of
 from torchrl_ext.fixes import (
     checkpoint_guard,
     early_stopping,
@@ -27,7 +28,6 @@ from torchrl_ext.fixes import (
     unsaved_state,
 )
 from torchrl_ext.host.buffers import held_back_rows
-from torchrl_ext.loop.attachment import attachment_of
 from torchrl_ext.loop.facts import read_facts
 
 

@@ -177,6 +177,6 @@ def test_a_refusal_that_a_lenient_checkpoint_passes_over_stops_training(strict, 
 @pytest.mark.slow
 def test_a_newer_format_is_refused_and_nothing_is_loaded(build, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchrl_ext.loop.hook.FORMAT_VERSION", 2)
+        patch.setattr("torchrl_ext.attach.hook.FORMAT_VERSION", 2)
         build(tmp_path / "saved").train()
     refused(build(tmp_path / "other"), tmp_path / "saved", "format 2.*upgrade torchrl_ext")

@@ -7,6 +7,7 @@ import torchrl_ext
 
 PACKAGE = Path(torchrl_ext.__file__).parent
 BELOW = {"host", "common"}
+FOR_HOOKS = {*BELOW, "loop", "fixes", "attach"}
 MAY_IMPORT = {
     "host": {"common"},
     "common": set(),
@@ -14,35 +15,32 @@ MAY_IMPORT = {
     "trace": BELOW,
     "loop": BELOW,
     "fixes": {*BELOW, "loop"},
-    "rules": {*BELOW, "loop", "fixes", "sampling"},
-    "value": {*BELOW, "loop", "fixes", "rules", "sampling"},
-    "throttle": {*BELOW, "loop", "fixes", "rules"},
-    "ratio": {*BELOW, "loop", "fixes", "rules"},
-    "loop_check": {*BELOW, "loop", "fixes", "rules", "ratio"},
-    "collect": {*BELOW, "loop", "fixes", "trace"},
-    "update": {*BELOW, "loop", "fixes", "trace"},
-    "episodes": {*BELOW, "loop", "fixes"},
-    "resume": {*BELOW, "loop", "fixes"},
+    "attach": {*BELOW, "loop", "fixes"},
+    "rules": {*FOR_HOOKS, "sampling"},
+    "value": {*FOR_HOOKS, "rules", "sampling"},
+    "throttle": {*FOR_HOOKS, "rules"},
+    "ratio": {*FOR_HOOKS, "rules"},
+    "loop_check": {*FOR_HOOKS, "rules", "ratio"},
+    "collect": {*FOR_HOOKS, "trace"},
+    "update": {*FOR_HOOKS, "trace"},
+    "episodes": FOR_HOOKS,
+    "resume": FOR_HOOKS,
 }
 
 
-# These put the fixes in force, so they lie above fixes/, unlike the rest of loop/.
-ABOVE_FIXES = {PACKAGE / "loop/attachment.py", PACKAGE / "loop/hook.py"}
-
-
 def imports_of(package):
-    for file in set((PACKAGE / package).rglob("*.py")) - ABOVE_FIXES:
+    for file in (PACKAGE / package).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 assert not node.level
-                yield from (f"{node.module}.{each.name}" for each in node.names)
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
             elif isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
+                yield from (alias.name for alias in node.names)
 
 
 def test_only_the_public_names_lie_at_the_top():
-    assert [each.name for each in PACKAGE.glob("*.py")] == ["__init__.py"]
-    assert {each.parent.name for each in PACKAGE.glob("*/__init__.py")} == {*MAY_IMPORT, "explain"}
+    assert [file.name for file in PACKAGE.glob("*.py")] == ["__init__.py"]
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == {*MAY_IMPORT, "explain"}
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

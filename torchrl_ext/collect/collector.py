@@ -114,7 +114,6 @@ class VectorCollector(LocalCollector, Resumable[_Progress]):
         torch.Size([8, 128])
     """
 
-    _uses_policy_itself = True
     _given_env: object
 
     def __new__(

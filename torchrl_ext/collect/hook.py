@@ -7,14 +7,14 @@ from torchrl.collectors import Collector
 from torchrl.trainers import Trainer
 from torchrl.trainers.algorithms.offline_to_online import OfflinePretrainingCollector
 
+from torchrl_ext.attach.hook import Hook
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.collect.collector import VectorCollector
 from torchrl_ext.collect.engine import FastCollector
 from torchrl_ext.common.findings import warn
 from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 
 NAME = "FastCollectHook"
 
@@ -58,7 +58,7 @@ class FastCollectHook(Hook):
         if type(holder.collector) is Collector:
             holder.collector = FastCollector.of(holder.collector, NAME)
 
-    def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence[Hook], facts: Facts) -> Plan:
         reason = _why_not_replaced(facts)
         if reason is None:
             return Plan(edits=[])

@@ -15,8 +15,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor
 
-from torchrl_ext.collect.wrappers import wrappers
 from torchrl_ext.common.findings import warn
+from torchrl_ext.host.environments import wrappers
 
 _FIELDS = ("mean", "var", "count")
 _NAMES_IN_WORKERS = ("obs_rms", "return_rms")  # of NormalizeObservation and NormalizeReward

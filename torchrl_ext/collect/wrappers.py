@@ -1,19 +1,10 @@
-"""Look through the wrappers of a Gymnasium environment."""
+"""Tell whether a Gymnasium environment and its wrappers can reach the policy."""
 
-from collections.abc import Iterator
-
-from gymnasium import Env, Wrapper
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
 
 from torchrl_ext.common.origins import GYMNASIUM, TORCHRL, is_library_code
 from torchrl_ext.host.environments import parts
-
-
-def wrappers(env: Env | VectorEnv) -> Iterator[Env | VectorEnv]:
-    """Yield the environment's wrappers, from the outermost, and then the environment itself."""
-    yield env
-    if isinstance(env, (Wrapper, VectorWrapper)):
-        yield from wrappers(env.env)
 
 
 def runs_only_library_code(env: Env | VectorEnv) -> bool:

@@ -14,6 +14,8 @@ from torchrl.collectors import BaseCollector
 from torchrl.record.loggers import Logger
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.hook import Hook
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import positive_ratio
 from torchrl_ext.common.rollouts import count_rows
@@ -24,9 +26,7 @@ from torchrl_ext.host.rollouts import after_each_rollout
 from torchrl_ext.host.trainers import log_values
 from torchrl_ext.loop.edits import Add, Call, Edit
 from torchrl_ext.loop.facts import Facts, read_facts, runs_ahead
-from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 
 _FIXED_ROWS = 3  # of the saved table: transitions, returns and lengths. Each group adds one.
 

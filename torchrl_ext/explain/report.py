@@ -9,11 +9,11 @@ from typing import cast
 
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.attachment import attachment_of, explained
 from torchrl_ext.common.findings import Finding, Refusal
 from torchrl_ext.explain.table import Row, describe, eager_reasons
 from torchrl_ext.explain.trials import refusal_of
 from torchrl_ext.host.trainers import STAGES
-from torchrl_ext.loop.attachment import attachment_of, explained
 from torchrl_ext.loop.facts import read_facts
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.hook import RuleHook

@@ -224,8 +224,8 @@ def _resuming(loop: Forecast) -> Iterator[Row]:
         return
     start = f"goes on from {plan.latest.name}" if plan.latest else "has no save to go on from"
     yield "saved", f"every {amount(plan.every, 'transitions')} in {plan.directory}, and {start}"
-    if plan.obstacle:
-        yield "on resuming", f"new episodes start, because {plan.obstacle}"
+    if plan.why_new_episodes:
+        yield "on resuming", f"new episodes start, because {plan.why_new_episodes}"
     else:
         yield "on resuming", "episodes go on, if their replay matches"
 
@@ -235,7 +235,7 @@ def _fast_path(eager: dict[str, str | None]) -> Iterator[Row]:
         if reason:
             yield "fast path", f"{part} runs eagerly, because {reason}"
         else:
-            yield "fast path", f"{part} is traced, unless a run shows an obstacle"
+            yield "fast path", f"{part} is traced, unless the run has to fall back"
 
 
 def _workarounds(loop: Forecast) -> list[Row]:

@@ -74,7 +74,7 @@ class ResumePlan(Plan):
     """The transitions from one save to the next."""
     latest: Path | None
     """The save that the run will go on from, if there is one."""
-    obstacle: str | None
+    why_new_episodes: str | None
     """Why a resumed run will start new episodes, if it will."""
 
 
@@ -116,7 +116,7 @@ class PacingPlan(Plan):
     """When the throttle makes updates, in words."""
     tolerance: int | None = None
     """The most updates that background collection may run ahead."""
-    obstacle: Finding | None = None
+    why_not_stored: Finding | None = None
     """Why a target sync without a throttle leaves the storing to TorchRL."""
     remote_n_steps: list[NStep] = field(default_factory=list)
     """Copies of the n-step transforms of a buffer on Ray."""

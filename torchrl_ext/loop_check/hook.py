@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 
+from torchrl_ext.attach.hook import Hook, check_local
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import Finding, warn
 from torchrl_ext.host.processes import number_trajectories_apart
 from torchrl_ext.host.rollouts import after_each_rollout
 from torchrl_ext.host.trainers import insert_op, ops_at, past_updates, remove_op
 from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts, runs_ahead
-from torchrl_ext.loop.hook import Hook, check_local
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.report import FAULTS, Report
 from torchrl_ext.loop_check.run_check import OnFinding, RunCheck
@@ -173,7 +173,7 @@ class LoopCheckHook(Hook):
         check_local(facts)
         return super()._admit(facts)
 
-    def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence[Hook], facts: Facts) -> Plan:
         start = Call(partial(self._start_on_trainer, facts), self._end_on_trainer)
         return Plan(edits=[Add("post_steps_log", self._after_updates), start])
 

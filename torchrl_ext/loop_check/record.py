@@ -27,7 +27,7 @@ from torchrl_ext.loop_check.rows import RowTable, after_step, named, next_keys
 from torchrl_ext.loop_check.settings import ROLLOUTS, TRANSITIONS, UPDATES, LoopSettings
 from torchrl_ext.loop_check.step_log import StepLog
 from torchrl_ext.rules.objects import digest, has_values, objects_in, tensors_of
-from torchrl_ext.rules.parts import Parts, Schedule, groups_of, schedules_in
+from torchrl_ext.rules.parts import ExplorationSchedule, Parts, groups_of, schedules_in
 
 Value = TypeVar("Value")
 Loss = Callable[[TensorDictBase], object]
@@ -368,7 +368,7 @@ class Record(Parts):
         return [param for param in self.weights if param.requires_grad]
 
     @cached_property
-    def schedules(self) -> list[Schedule]:
+    def schedules(self) -> list[ExplorationSchedule]:
         """The exploration modules of the collector's policy."""
         return schedules_in([self.policy])
 

@@ -17,10 +17,10 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.trainers import Trainer, UpdateWeights
 
+from torchrl_ext.attach.hook import Hook, Previewer, SyncingHook
 from torchrl_ext.host.trainers import ops_at
 from torchrl_ext.loop.edits import Add, apply
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook, Previewer, SyncingHook
 from torchrl_ext.loop.recognise import is_known
 from torchrl_ext.loop_check.calls import call_method
 from torchrl_ext.loop_check.settings import LoopSettings

@@ -7,12 +7,12 @@ from typing import Literal
 from tensordict import TensorDictBase
 from torchrl import logger
 
+from torchrl_ext.attach.hook import Hook
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import warn
 from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.ratio.log_probs import LogProbReport
 from torchrl_ext.ratio.ratio_hook import RatioHook
 from torchrl_ext.ratio.ratio_watch import RatioWatch, is_lag_expected
@@ -62,7 +62,7 @@ class LogProbCheckHook(RatioHook):
         self._causes_told: set[str | None] = set()
         self._logs: dict[str, float] = {}
 
-    def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence[Hook], facts: Facts) -> Plan:
         return Plan(
             edits=[
                 Call(partial(self._start, facts)),

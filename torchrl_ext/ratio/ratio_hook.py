@@ -5,11 +5,11 @@ from functools import partial
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.hook import Hook, check_local, check_not_on_tokens
 from torchrl_ext.common.origins import TORCHRL, is_library_code
 from torchrl_ext.host.trainers import Op, sort_ops
 from torchrl_ext.loop.edits import Add, Edit
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook, check_local, check_not_on_tokens
 from torchrl_ext.ratio.scoring import scorer_of_trainer
 
 

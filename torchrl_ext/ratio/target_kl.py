@@ -10,6 +10,8 @@ from torchrl.data import SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss, IPPOLoss, MAPPOLoss
 from torchrl.trainers import ReplayBufferTrainer
 
+from torchrl_ext.attach.hook import Hook, Previewer, check_no_accumulation
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.numbers import positive_ratio
 from torchrl_ext.common.restore_state import same_random_state
 from torchrl_ext.common.rollouts import real_rows
@@ -17,9 +19,7 @@ from torchrl_ext.host.buffers import restart_pass
 from torchrl_ext.host.trainers import ops_at, suspend_ops
 from torchrl_ext.loop.edits import Add, Call
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook, Previewer, check_no_accumulation
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.ratio.ratio_hook import RatioHook
 from torchrl_ext.ratio.scoring import scorer_of_trainer
 
@@ -82,7 +82,7 @@ class TargetKLHook(RatioHook):
         check_no_accumulation(facts)
         return super()._admit(facts)
 
-    def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence[Hook], facts: Facts) -> Plan:
         return Plan(
             edits=[
                 Add("pre_optim_steps", self._new_rollout),

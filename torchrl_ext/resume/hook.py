@@ -29,6 +29,8 @@ from torchrl.checkpoint import (
 )
 from torchrl.collectors import BaseCollector
 
+from torchrl_ext.attach.hook import Hook
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import Refusal, warn
 from torchrl_ext.common.interceptors import Interceptors
 from torchrl_ext.common.numbers import check_format, whole_number
@@ -39,9 +41,7 @@ from torchrl_ext.host.trainers import update_progress_bar
 from torchrl_ext.loop.checkpoints import check_settings
 from torchrl_ext.loop.edits import Call, Override
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import ResumePlan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.resume import episodes
 from torchrl_ext.resume.folder import exclusive, latest_whole_save, saves_in
 from torchrl_ext.resume.logs import drop_steps_after
@@ -216,7 +216,7 @@ class ResumeHook(Hook):
             directory=self.directory,
             every=self._every,
             latest=next(iter(saves_in(self.directory)), None),
-            obstacle=reason,
+            why_new_episodes=reason,
         )
 
     def _go_on(self, facts: Facts, reason: str | None) -> None:

@@ -15,7 +15,7 @@ from torchrl_ext.host.environments import inside, layers
 from torchrl_ext.loop.recognise import name_of
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.objects import names_in, objects_in
-from torchrl_ext.rules.parts import Parts, Schedule, schedules_in
+from torchrl_ext.rules.parts import ExplorationSchedule, Parts, schedules_in
 from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import Cause, rule
 from torchrl_ext.rules.setup import code_of, ids_of
@@ -24,7 +24,7 @@ _FLOAT32_ROUNDING = 1e-6  # exploration modules keep their values in float32
 _EVALUATION_STAGES = ("post_optim", "post_steps", "post_steps_log", "pre_steps_log")
 
 
-def _given_schedules(loop: Forecast) -> list[Schedule]:
+def _given_schedules(loop: Forecast) -> list[ExplorationSchedule]:
     """The schedules of the exploration modules that the trainer was built with."""
     greedy = getattr(loop.trainer, "greedy_module", None)
     return schedules_in([greedy, getattr(loop.trainer, "exploration_module", None)])

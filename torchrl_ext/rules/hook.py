@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
+from torchrl_ext.attach.hook import Hook
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook
 from torchrl_ext.loop.plans import Plan
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.rule import Rule, Subject, enforce
@@ -32,4 +32,4 @@ class RuleHook(Hook):
         loop = Forecast(facts, plans)
         broken = [(rule, cause) for rule, cause in broken_rules(loop) if self.enforces(rule)]
         # A throttle would refuse for the same reason that keeps a target sync from storing.
-        enforce(findings(broken, lambda hook: loop.pacing.obstacle))
+        enforce(findings(broken, lambda hook: loop.pacing.why_not_stored))

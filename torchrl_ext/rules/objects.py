@@ -25,10 +25,10 @@ from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.hook import Hook
 from torchrl_ext.common.origins import GYMNASIUM, PYTHON, TORCH, is_library_code, package_of
 from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.modules import members_of, module_hooks
-from torchrl_ext.loop.hook import Hook
 
 Kind = TypeVar("Kind")
 

@@ -51,7 +51,7 @@ class Pair(NamedTuple):
         return self.source.requires_grad and not self.is_shared
 
 
-class Schedule(NamedTuple):
+class ExplorationSchedule(NamedTuple):
     """An exploration module, and the name of the attribute that it anneals."""
 
     module: nn.Module
@@ -192,10 +192,10 @@ def discounts_by_class(owners: Iterable[object]) -> dict[str, float]:
     return discounts_of({type(owner).__name__: owner for owner in owners})
 
 
-def schedules_in(roots: Iterable[object]) -> list[Schedule]:
+def schedules_in(roots: Iterable[object]) -> list[ExplorationSchedule]:
     """Return the exploration schedules in those of ``roots`` that are torch modules."""
     return [
-        Schedule(module, name)
+        ExplorationSchedule(module, name)
         for root in roots
         for module in modules_of(root)
         for name in _ANNEALED

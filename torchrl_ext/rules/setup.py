@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.trainers import OptimizationStepper, Trainer
 
+from torchrl_ext.attach.hook import EstimatingHook
 from torchrl_ext.common.rollouts import path_of
 from torchrl_ext.host.trainers import STAGES, Op
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import EstimatingHook
 from torchrl_ext.loop.recognise import estimator_in, is_known
 from torchrl_ext.rules.objects import Kind, names_in, objects_in
 from torchrl_ext.rules.parts import Parts, groups_of

@@ -173,18 +173,18 @@ def _envs_in_a_rollout(facts: Facts) -> int:
 def _check_can_read_back(facts: Facts, unit: str) -> None:
     buffer = facts.buffer
     if is_remote(buffer):
-        obstacle = "is on Ray"
+        reason = "is on Ray"
     elif not isinstance(facts.collector, (Collector, MultiSyncCollector)):
-        obstacle = "may be written to at any moment"
+        reason = "may be written to at any moment"
     elif len(buffer.transform) or buffer.storage.ndim > 1:
-        obstacle = "has a transform or ndim=2"
+        reason = "has a transform or ndim=2"
     elif not isinstance(buffer.writer, RoundRobinWriter):
-        obstacle = "has a writer that may reorder rows"
+        reason = "has a writer that may reorder rows"
     else:
         return
     raise Refusal(
         f"the {type(facts.collector).__name__} fills the replay buffer out of the trainer's sight, "
-        f"and that buffer {obstacle}",
+        f"and that buffer {reason}",
         so=f"the throttle cannot see where {unit} end",
         fix="Give the buffer to the trainer alone, or use unit='transitions'.",
     )

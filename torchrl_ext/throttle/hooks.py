@@ -11,10 +11,10 @@ from typing import Any
 
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 
+from torchrl_ext.attach.hook import SyncingHook
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import amount, positive_ratio, whole_number
 from torchrl_ext.loop.facts import Facts, read_facts
-from torchrl_ext.loop.hook import SyncingHook
 from torchrl_ext.loop.plans import Interval
 from torchrl_ext.throttle.budget import TimeBudget
 from torchrl_ext.throttle.counters import Groups

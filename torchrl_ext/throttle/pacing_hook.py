@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import check_format
 from torchrl_ext.loop.checkpoints import check_settings
 from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.plans import Interval, Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.throttle.counters import Counters
 from torchrl_ext.throttle.pacer import Pacer
@@ -113,10 +113,10 @@ class PacingHook(RuleHook):
         """Return what this hook asks of the plan."""
 
     # ruff: disable[SLF001]
-    def _plan(self, family: Sequence["PacingHook"], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence["PacingHook"], facts: Facts) -> Plan:
         """Plan both hooks, to go on from the counters of whichever is further."""
         rate = interval = None
-        for hook in family:
+        for hook in hooks:
             hook._check_settings(hook._saved_settings)
             request = hook._request(facts)
             if isinstance(request, Rate):
@@ -129,7 +129,7 @@ class PacingHook(RuleHook):
                 fix="Register a ThrottledOptimizerHook, after async_collection and the collector "
                 "are set.",
             )
-        leader = max(family, key=lambda hook: hook._counters.transitions)
+        leader = max(hooks, key=lambda hook: hook._counters.transitions)
         plan = plan_pacing(facts, leader._counters, rate, interval)
         pacer = plan.pacer
         if rate is None and self._pacer is not None:  # after a run, a sync follows direct calls too
@@ -137,7 +137,7 @@ class PacingHook(RuleHook):
 
         def share_state() -> None:
             pacer.targets.load_hard_counters(leader._saved_hard_counters)
-            for hook in family:
+            for hook in hooks:
                 hook._pacer, hook._counters, hook._saved_hard_counters = pacer, pacer.counters, []
 
         plan.edits.insert(0, Call(share_state))

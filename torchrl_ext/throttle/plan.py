@@ -13,6 +13,7 @@ from typing import cast
 from torchrl.data import PrioritizedSampler
 from torchrl.trainers import UpdateWeights
 
+from torchrl_ext.attach.hook import tell_collector
 from torchrl_ext.common.findings import Finding, Refusal
 from torchrl_ext.common.numbers import amount
 from torchrl_ext.common.rollouts import count_rows
@@ -27,7 +28,6 @@ from torchrl_ext.fixes import (
 )
 from torchrl_ext.loop.edits import Add, Call, Edit, Remove, in_place_of
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import tell_collector
 from torchrl_ext.loop.n_step import n_steps_in, n_steps_of
 from torchrl_ext.loop.plans import Interval, PacingPlan
 from torchrl_ext.loop.replay import is_remote
@@ -147,10 +147,10 @@ def _plan_throttle(
 def _plan_sync_alone(
     facts: Facts, counters: Counters, targets: Targets, interval: Interval | None
 ) -> PacerPlan:
-    store, obstacle = _store_if_possible(facts)
+    store, why_not_stored = _store_if_possible(facts)
     pacer = Pacer(facts, counters, _rollout_counter(facts, store), targets, interval)
     plan = _common_plan(facts, pacer, store, interval)
-    plan.obstacle = obstacle
+    plan.why_not_stored = why_not_stored
     if facts.remote_learner:
         plan.edits += sync_remote_learner(facts, pacer)
         return plan

@@ -5,10 +5,10 @@ Each check raises a ``Refusal`` with the cause and the fix. The store has its ow
 
 from torchrl.trainers import algorithms
 
+from torchrl_ext.attach.hook import EstimatingHook, check_no_accumulation
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import EstimatingHook, check_no_accumulation
 from torchrl_ext.loop.plans import Interval
 from torchrl_ext.loop.replay import Replay
 from torchrl_ext.throttle.targets import Targets

@@ -44,13 +44,13 @@ def draws(op: Operator | PythonFallback) -> bool:
 def simplified(step: Bound) -> list[Bound]:
     """The same work in operations that need to make no tensor. It may be none at all."""
     op, args, _, results = step
-    family, target = getattr(op, "overloadpacket", None), cast(Tensor, results[0])
+    packet, target = getattr(op, "overloadpacket", None), cast(Tensor, results[0])
     has_replaced_its_source = op is aten.clone.default and target.is_set_to(args[0])
-    if family in _EMPTY or has_replaced_its_source:
+    if packet in _EMPTY or has_replaced_its_source:
         return []
-    if family in _COPIES:
+    if packet in _COPIES:
         return [Bound(aten.copy_.default, [target, args[0]], {}, [None])]
-    if family in _ZEROS:
+    if packet in _ZEROS:
         return [Bound(aten.copy_.default, [target, target.new_zeros(())], {}, [None])]
     if op in _NORMALS and has_graphs(target.device):
         return _normal(target, *args)

@@ -11,14 +11,14 @@ from functools import partial
 from torchrl.modules import EGreedyModule
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.hook import Hook, check_local
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import warn
 from torchrl_ext.host.fingerprints import can_bypass
 from torchrl_ext.host.trainers import ops_at, take_unannealed_frames
 from torchrl_ext.loop.edits import Add, Call, Edit, Override
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import Hook, check_local
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.loop.replay import is_remote
 from torchrl_ext.trace.state import unwatchable
 from torchrl_ext.update.direct import DirectAccess
@@ -79,7 +79,7 @@ class FastUpdateHook(Hook):
         check_local(facts)
         return super()._admit(facts)
 
-    def _plan(self, family: Sequence[Hook], facts: Facts) -> Plan:
+    def _plan(self, hooks: Sequence[Hook], facts: Facts) -> Plan:
         # A collector's thread waits for the whole GPU at each step, which is an error in a capture.
         captures = not facts.in_background or facts.env is None
         edits: list[Edit] = [Call(end=self._end)]

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from torchrl.trainers import OptimizationStepper, OptimizerHook, Trainer
 from torchrl.trainers.algorithms.td3 import TD3OptimizationStepper
 
+from torchrl_ext.attach.hook import Previewer
 from torchrl_ext.common.assumptions import Assumptions
 from torchrl_ext.host import trainers
 from torchrl_ext.host.modules import chosen_estimator
 from torchrl_ext.host.tensordicts import assemble
 from torchrl_ext.loop.estimators import InLossEstimator
-from torchrl_ext.loop.hook import Previewer
 from torchrl_ext.update.fallbacks import attributes_read, why_not_plain
 from torchrl_ext.update.metrics import MetricStacker
 from torchrl_ext.update.objective import trainer_objective

@@ -10,14 +10,14 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 
+from torchrl_ext.attach.hook import EstimatingHook
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.numbers import whole_number
 from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.modules import undecorated
 from torchrl_ext.loop.estimators import keys_of
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import EstimatingHook
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 from torchrl_ext.rules.hook import RuleHook
 from torchrl_ext.value.estimate import check_estimator
 from torchrl_ext.value.plan import Timing, check_sees_rollouts, plan_values
@@ -51,8 +51,8 @@ class ValueHook(RuleHook, EstimatingHook):
         has_usual_name = self._estimator is None or key == "advantage"
         return "value_hook" if has_usual_name else f"value_hook_{key}"
 
-    def _plan(self, family: Sequence["ValueHook"], facts: Facts) -> Plan:
-        return plan_values(facts, [hook._timing for hook in family])  # noqa: SLF001
+    def _plan(self, hooks: Sequence["ValueHook"], facts: Facts) -> Plan:
+        return plan_values(facts, [hook._timing for hook in hooks])  # noqa: SLF001
 
     def state_dict(self) -> dict[str, Any]:
         """The state of an estimator that was passed in. An adopted one is saved by its owner."""

@@ -17,6 +17,7 @@ from torchrl.objectives.value import VTrace
 from torchrl.trainers import BatchSubSampler
 from torchrl.trainers.algorithms import OfflineToOnlineTrainer, TdMpc2Trainer
 
+from torchrl_ext.attach.hook import check_local, check_not_on_tokens, tell_collector
 from torchrl_ext.common.devices import moved
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.rollouts import key_name
@@ -24,7 +25,6 @@ from torchrl_ext.fixes import first_weights, per_row_metrics, vtrace_actions
 from torchrl_ext.loop.edits import Add, Edit
 from torchrl_ext.loop.estimators import EstimatorSource, Per
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.hook import check_local, check_not_on_tokens, tell_collector
 from torchrl_ext.loop.plans import Estimation, ValuePlan
 from torchrl_ext.rules.advantages import KEEP_NEXT_OBSERVATIONS, reconstructs_observations
 from torchrl_ext.value.advantages import Advantages

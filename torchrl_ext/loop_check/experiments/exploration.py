@@ -23,7 +23,7 @@ from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import RowTable, count_of, fraction, near, tensors_by_key
 from torchrl_ext.loop_check.stages import ACTING, VARIETY, Findings
 from torchrl_ext.rules.objects import objects_in
-from torchrl_ext.rules.parts import Schedule
+from torchrl_ext.rules.parts import ExplorationSchedule
 
 GREEDY = ACTING.fault(
     "no exploration",
@@ -111,7 +111,7 @@ def _choices(record: Record, rollout: TensorDictBase) -> Choices | None:
     return Choices(_actions_in(record, rows), greedy, max(expected))
 
 
-def _chance_to_differ(schedule: Schedule) -> float:
+def _chance_to_differ(schedule: ExplorationSchedule) -> float:
     """A lower bound on the chance that an exploration module changes the action."""
     if getattr(schedule.module, "action_mask_key", None):
         return 0  # there may be one legal action
@@ -211,7 +211,7 @@ def is_annealed(record: Record) -> Findings:
 
 
 def _check_schedule(
-    record: Record, schedule: Schedule, transitions: Tensor, values: Tensor
+    record: Record, schedule: ExplorationSchedule, transitions: Tensor, values: Tensor
 ) -> Findings:
     settings = record.settings
     start, end = schedule.read("_init"), schedule.read("_end")

@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 from torchrl.trainers import Trainer, TrainerHookBase
 
+from torchrl_ext.attach.priority import Priority
 from torchrl_ext.common.findings import already_said
 from torchrl_ext.fixes import (
     checkpoint_guard,
@@ -33,7 +34,6 @@ from torchrl_ext.loop.edits import Add, Remove, apply
 from torchrl_ext.loop.facts import Facts, read_facts
 from torchrl_ext.loop.finite import RolloutCheck
 from torchrl_ext.loop.plans import Plan
-from torchrl_ext.loop.priority import Priority
 
 Planner = Callable[[Facts], Plan]
 

@@ -14,10 +14,10 @@ from tensordict import TensorDictBase
 from torchrl.objectives import llm
 from torchrl.trainers import Trainer
 
+from torchrl_ext.attach.attachment import Attachable, Attachment, attachment_of
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import check_format
 from torchrl_ext.fixes.checkpoint_guard import guard_checkpoint
-from torchrl_ext.loop.attachment import Attachable, Attachment, attachment_of
 from torchrl_ext.loop.checkpoints import CheckedState
 from torchrl_ext.loop.edits import Edit, Override
 from torchrl_ext.loop.facts import Facts, read_facts
