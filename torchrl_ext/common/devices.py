@@ -146,9 +146,9 @@ def _capture(device: torch.device, calls: Sequence[Callable[[], object]]) -> Cal
     # and after a failure it leaves that stream selected.
     module = _module(device)
     graph = module.CUDAGraph()
-    usual, own = module.current_stream(device), module.Stream(device)
-    own.wait_stream(usual)
-    with module.device(device), module.stream(own):
+    usual, side = module.current_stream(device), module.Stream(device)
+    side.wait_stream(usual)
+    with module.device(device), module.stream(side):
         try:
             # In the default mode, even pinning memory in another thread would be an error.
             graph.capture_begin(capture_error_mode="thread_local")
@@ -160,7 +160,7 @@ def _capture(device: torch.device, calls: Sequence[Callable[[], object]]) -> Cal
                 graph.capture_end()
             graph.reset()
             raise
-    usual.wait_stream(own)
+    usual.wait_stream(side)
     return graph.replay
 
 

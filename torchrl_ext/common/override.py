@@ -27,7 +27,7 @@ class Override:
         return self._original is not _UNSET
 
     @property
-    def own(self) -> Any:
+    def original(self) -> Any:
         """The value that the user gave the attribute."""
         return self._original if self.is_held else getattr(self._owner, self._name)
 

@@ -15,7 +15,7 @@ from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.trainers import STAGES
 from torchrl_ext.loop.estimators import loss_key, normalizes
 from torchrl_ext.loop.plans import Estimation, ResumePlan
-from torchrl_ext.loop.recognise import name_of
+from torchrl_ext.loop.recognise import display_name
 from torchrl_ext.loop.replay import is_remote
 from torchrl_ext.ratio.ratio_check import LogProbCheckHook
 from torchrl_ext.ratio.target_kl import TargetKLHook
@@ -247,9 +247,9 @@ def _user_rows(loop: Forecast) -> Iterator[Row]:
     facts = loop.facts
     # If the rollout is stored at batch_process, every op at pre_epoch is late.
     stores_earlier = facts.extends and not (loop.stores_each_epoch or loop.has_value_hook)
-    late = facts.own_ops("pre_epoch") if stores_earlier else ops_after_storing(facts)
+    late = facts.user_ops("pre_epoch") if stores_earlier else ops_after_storing(facts)
     if late:
-        names = ", ".join(name_of(op.function) for op in late)
+        names = ", ".join(display_name(op.function) for op in late)
         yield "after storing", f"{names} at 'pre_epoch', so no edit there reaches the loss"
     if names := ", ".join(loop.user_code(*STAGES)):
         yield "your code", f"{names}, which this table does not take into account"

@@ -32,7 +32,7 @@ from torchrl_ext.host.trainers import registered_modules
 from torchrl_ext.loop.checkpoints import CheckedState
 from torchrl_ext.loop.edits import Call
 from torchrl_ext.loop.facts import Facts, read_facts
-from torchrl_ext.loop.finite import check_weights
+from torchrl_ext.loop.finite import check_params
 from torchrl_ext.loop.plans import Plan
 
 FIX = "A checkpoint that is damaged or does not fit is refused before any of it is loaded."
@@ -97,7 +97,7 @@ class _FirstComponent:
         self.error: Exception | None = None
 
     def dump(self, path: Path) -> None:
-        check_weights(self._trainer.loss_module)
+        check_params(self._trainer.loss_module)
         # Wait for background collection, so that the buffer and the counts are of one moment.
         getattr(self._trainer.collector, "settle", lambda: None)()
         states = {name: hook.state_dict() for name, hook in self._hooks().items()}

@@ -10,7 +10,7 @@ from functools import partial
 from torch import nn
 from torchrl.trainers import UpdateWeights
 
-from torchrl_ext.loop.collector_weights import shared_pairs, tensors_in
+from torchrl_ext.loop.collector_weights import shared_pairs, weight_tensors
 from torchrl_ext.loop.edits import Call, Edit
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.plans import Plan, workaround
@@ -35,8 +35,8 @@ def _is_needed(op: UpdateWeights) -> bool:
     if op.policy_weights_getter is None:
         return False
     policy = getattr(op.collector, "policy", None)
-    sent = tensors_in(op.policy_weights_getter()) or []
-    if any(map(nn.parameter.is_lazy, sent + (tensors_in(policy) or []))):
+    sent = weight_tensors(op.policy_weights_getter()) or []
+    if any(map(nn.parameter.is_lazy, sent + (weight_tensors(policy) or []))):
         return False
     return shared_pairs(sent, policy) is None
 

@@ -8,12 +8,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 
-def tensors_in(weights: object) -> list[Tensor] | None:
+def weight_tensors(weights: object) -> list[Tensor] | None:
     """List the parameters and buffers of a module or a TensorDict. None for anything else."""
     if isinstance(weights, TensorDictBase):  # first, since a TensorDictParams is a module too
         return [leaf for leaf in weights.values(True, True) if isinstance(leaf, Tensor)]
     if isinstance(weights, nn.Module):
-        return tensors_in(TensorDict.from_module(weights))
+        return weight_tensors(TensorDict.from_module(weights))
     return None
 
 
@@ -27,7 +27,7 @@ def shared_pairs(sent: list[Tensor], policy: object) -> list[tuple[Tensor, Tenso
     Returns:
         Each sent tensor with the policy's tensor that has its memory. None if any has no such one.
     """
-    by_address = {tensor.data_ptr(): tensor for tensor in tensors_in(policy) or ()}
+    by_address = {tensor.data_ptr(): tensor for tensor in weight_tensors(policy) or ()}
     if any(tensor.data_ptr() not in by_address for tensor in sent):
         return None
     return [(tensor, by_address[tensor.data_ptr()]) for tensor in sent]

@@ -29,7 +29,7 @@ from torchrl_ext.common.findings import Refusal
 from torchrl_ext.host.processes import is_unsynchronised
 from torchrl_ext.host.rollouts import local_env
 from torchrl_ext.host.trainers import STAGES, Op, ops_at, registered_modules
-from torchrl_ext.loop.recognise import estimator_in, is_known, updater_of
+from torchrl_ext.loop.recognise import estimator_in, is_built_in, updater_of
 from torchrl_ext.loop.replay import Replay
 
 Kind = TypeVar("Kind")
@@ -82,7 +82,7 @@ class Facts:
     """Whether rollouts are split into trajectories, and so have rows of padding."""
     in_background: bool
     """Whether the user asked for ``async_collection``."""
-    stand_in: BackgroundProxy | None
+    background_proxy: BackgroundProxy | None
     """The throttle's proxy of a collector that runs in the background."""
     lags: bool
     """Whether the collector is meant to act on older parameters than the learner's."""
@@ -112,9 +112,9 @@ class Facts:
         """Return the ops of these stages that are callable instances of ``kind``."""
         return [op for op in self.at(*stages) if isinstance(op.function, kind)]
 
-    def own_ops(self, *stages: str) -> list[Op]:
+    def user_ops(self, *stages: str) -> list[Op]:
         """Return the user's ops of these stages: neither TorchRL's nor this package's."""
-        return [op for op in self.at(*stages) if not is_known(op.function)]
+        return [op for op in self.at(*stages) if not is_built_in(op.function)]
 
     @property
     def hooks(self) -> Sequence[TrainerHookBase]:
@@ -241,7 +241,7 @@ def read_facts(trainer: Trainer) -> Facts:
         offline_updates=getattr(trainer, "offline_steps", 0),
         pads=bool(getattr(collector, "split_trajs", False)),
         in_background=in_background,
-        stand_in=proxy,
+        background_proxy=proxy,
         lags=in_background or runs_ahead(collector),
         owned=getattr(collector, "replay_buffer", None),
         extends=_replay_ops(ops, "extend", "batch_process", "pre_epoch"),

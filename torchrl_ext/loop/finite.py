@@ -64,7 +64,7 @@ def check_finite(
             )
 
 
-def check_weights(loss: object) -> None:
+def check_params(loss: object) -> None:
     """Raise if a trained parameter of ``loss`` is not finite. A plain function has none."""
     if not isinstance(loss, nn.Module):
         return

@@ -57,8 +57,8 @@ class ValuePlan(Plan):
     """Whether the hooks put each rollout into the replay buffer."""
     sampler: Sampler | None
     """What draws or slices the minibatches, if the hooks take care of that."""
-    pieces: bool
-    """Whether minibatches are made of pieces of trajectories."""
+    has_segments: bool
+    """Whether minibatches are made of segments of trajectories."""
     makes_passes: bool
     """Whether ``sampler`` makes one pass in each epoch, and does not just slice a minibatch."""
     replaces_windows: bool

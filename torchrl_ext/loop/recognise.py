@@ -30,7 +30,7 @@ def updater_of(op: Op) -> TargetNetUpdater | None:
     return op.owner if is_step else None
 
 
-def is_known(function: object) -> bool:
+def is_built_in(function: object) -> bool:
     """Whether a callable is TorchRL's or this package's. A method goes by its object's class."""
     function = _unwrapped(function)
     owner = getattr(function, "__self__", None)
@@ -38,7 +38,7 @@ def is_known(function: object) -> bool:
     return is_library_code(code, TORCHRL)
 
 
-def name_of(function: object) -> str:
+def display_name(function: object) -> str:
     """Return what a message calls a callable: ``clip_rewards``, or ``MyHook.step``."""
     function = _unwrapped(function)
     return getattr(function, "__qualname__", type(function).__name__).split("<locals>.")[-1]

@@ -24,8 +24,8 @@ from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.report import FAULTS, Report
 from torchrl_ext.loop_check.run_check import OnFinding, RunCheck
 from torchrl_ext.loop_check.settings import LoopSettings
-from torchrl_ext.loop_check.trainers import announce_events, settings_of
-from torchrl_ext.loop_check.watcher import OwnLoopWatcher, Watcher
+from torchrl_ext.loop_check.trainers import announce_events, loop_settings
+from torchrl_ext.loop_check.watcher import UserLoopWatcher, Watcher
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.rule import ignored_names
 from torchrl_ext.rules.table import NAMES, broken_rules, read_ignore
@@ -131,12 +131,12 @@ class LoopCheckHook(Hook):
         """
         if self._trainer is not None or hasattr(self, "_check"):
             raise ValueError("this hook is already in use. Build one for each loop.")
-        record = _record_own_loop(collector, loss, optimizers, replay_buffer)
+        record = _record_user_loop(collector, loss, optimizers, replay_buffer)
         self._report = Report(ignored=self.ignore)
-        watcher = OwnLoopWatcher(record, loss, on_step=self._after_step)
+        watcher = UserLoopWatcher(record, loss, on_step=self._after_step)
         self._check = RunCheck(watcher, self._report, self._on_finding)
         with ExitStack() as block:
-            block.callback(self._end_own_loop)
+            block.callback(self._end_user_loop)
             if collector is not None:
                 block.enter_context(after_each_rollout(collector, self._see_rollout))
             yield
@@ -162,7 +162,7 @@ class LoopCheckHook(Hook):
         if not self._check.watcher.record.rollouts:
             self._check.after_round(remove_hooks=False)
 
-    def _end_own_loop(self) -> None:
+    def _end_user_loop(self) -> None:
         check = self._check
         del self._check
         check.announce(check.end(), "raise")
@@ -182,7 +182,7 @@ class LoopCheckHook(Hook):
 
     def _start_on_trainer(self, facts: Facts) -> None:
         is_resumed = bool(facts.trainer.collected_frames or past_updates(facts.trainer))
-        record = Record(facts.loss, facts.collector, facts.buffer, settings_of(facts), is_resumed)
+        record = Record(facts.loss, facts.collector, facts.buffer, loop_settings(facts), is_resumed)
         self._report = Report(self._broken, ignored_names(facts))
         self._check = RunCheck(Watcher(record), self._report, self._on_finding)
         self._check.hooks.push(announce_events(facts, self._check.watcher))
@@ -204,7 +204,7 @@ class LoopCheckHook(Hook):
         check.announce(found, "raise")
 
 
-def _record_own_loop(
+def _record_user_loop(
     collector: BaseCollector | None,
     loss: object,
     optimizers: Sequence[Optimizer],
@@ -227,7 +227,7 @@ def _record_own_loop(
         lags=runs_ahead(collector),
     )
     record: Record = Record(loss, collector, buffer, settings, is_resumed=earlier > 0)
-    if not record.weights:
+    if not record.param_names:
         raise ValueError(
             "watch finds no parameters in the loss. Give it the loss module, or a function that "
             "names its networks, and not the value of a loss."

@@ -20,7 +20,7 @@ from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.restore_state import SameState, same_random_state
 from torchrl_ext.common.rollouts import Key, next_key
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.forward_log import ForwardLog
 from torchrl_ext.loop_check.gradients import (
     ParamGradients,
@@ -63,7 +63,7 @@ class LossProbe:
         self._record = record
         copy = PrivateCopy([record.loss, record.policy, *record.losses.values()])
         self.loss, policy, *self._parts = cast("list[LossModule]", copy.value)
-        if is_known(record.loss):  # TorchRL's forward calls all of its parts
+        if is_built_in(record.loss):  # TorchRL's forward calls all of its parts
             self._parts = [self.loss.forward]
         self.modules = objects_in([self.loss, policy], nn.Module)
         # TorchRL's losses with several critics call the original critic, with the copy's weights.
@@ -75,7 +75,7 @@ class LossProbe:
             # Experiments write to these, so none may be the run's own or an expanded view.
             if copied.data_ptr() != tensor.data_ptr() and copied.is_contiguous():
                 self.copies[tensor] = copied
-        for param in record.weights:
+        for param in record.param_names:
             if param in self.copies:
                 self.copies[param].data += _SHAKE * self.noise(param)
 
@@ -176,7 +176,7 @@ class LossProbe:
         return batch
 
     @contextlib.contextmanager
-    def with_weights(
+    def with_params(
         self, params: Iterable[Tensor], values: Callable[[Tensor], Tensor]
     ) -> Iterator[None]:
         """Give the copy of each of ``params`` the value ``values(copy)`` within the block."""

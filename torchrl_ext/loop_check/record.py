@@ -365,7 +365,7 @@ class Record(Parts):
     @property
     def trainable(self) -> list[Tensor]:
         """The loss's parameters that are not frozen."""
-        return [param for param in self.weights if param.requires_grad]
+        return [param for param in self.param_names if param.requires_grad]
 
     @cached_property
     def schedules(self) -> list[ExplorationSchedule]:
@@ -397,7 +397,7 @@ class Record(Parts):
 
     def names_of(self, params: Collection[Tensor]) -> list[str]:
         """Name parameters of the loss, in its order."""
-        return [name for param, name in self.weights.items() if param in params]
+        return [name for param, name in self.param_names.items() if param in params]
 
 
 def once_per_record(measure: Callable[[Record], Value]) -> Callable[[Record], Value]:

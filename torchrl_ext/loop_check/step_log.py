@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_ext.loop_check.gradients import cosine
 
 
-class Step(NamedTuple):
+class StepMeasures(NamedTuple):
     """One step of an optimizer.
 
     Attributes:
@@ -28,7 +28,7 @@ class StepLog:
     """Is told of each step ``before`` and ``after`` it, and keeps the results in ``steps``."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[StepMeasures] = []
         # Each parameter's values before its first step, after its latest, and before this one.
         self._origins: dict[Tensor, Tensor] = {}
         self._latest: dict[Tensor, Tensor] = {}
@@ -50,7 +50,7 @@ class StepLog:
         before = self._stepped_part(self._before)
         descent = cosine(before - self._stepped_part(after), self._gradient)
         setback = cosine(before - latest, origin - latest)
-        self.steps.append(Step(float(self._gradient.norm()), descent, setback))
+        self.steps.append(StepMeasures(float(self._gradient.norm()), descent, setback))
         self._latest |= after
 
     def _stepped_part(self, values: dict[Tensor, Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ from torchrl_ext.loop_check.settings import ROLLOUTS
 _NOT_FROM_MINIBATCHES = ("done", "truncated", "is_init", "traj_ids", "env", "step", "position")
 
 
-class Estimate(NamedTuple):
+class EstimatedRollout(NamedTuple):
     """A rollout whose value targets were computed before the loss.
 
     Attributes:
@@ -122,14 +122,14 @@ def _estimator_key(record: Record, name: str) -> Key:
 
 
 @note("first minibatch", keep=ROLLOUTS)
-def estimates(record: Record, minibatch: TensorDictBase) -> Estimate:
+def estimates(record: Record, minibatch: TensorDictBase) -> EstimatedRollout:
     """Note a rollout. Values that the loop has not stored are computed before the critic learns."""
     rollout = required(record.samples.latest)
     key = required(target_key(record, tensors_by_key(minibatch)))
     rows, drawn = RowTable.of(rollout), RowTable.of(minibatch)
     target, advantage = drawn[key], drawn.get(record.key("advantage"))
     if advantage is None:
-        return Estimate(record.rollouts, rows, None)
+        return EstimatedRollout(record.rollouts, rows, None)
 
     value = _estimator_key(record, "value")
     is_stored = ("next", *value) in drawn.keys() | rows.keys()
@@ -139,16 +139,18 @@ def estimates(record: Record, minibatch: TensorDictBase) -> Estimate:
         rows[("next", *value)] = critic(rollout.get("next").copy().update(padding))
         drawn[value] = critic(minibatch)
     if value in drawn:
-        return Estimate(record.rollouts, rows, fit_baseline(advantage, target, drawn[value]))
+        return EstimatedRollout(
+            record.rollouts, rows, fit_baseline(advantage, target, drawn[value])
+        )
 
     # Unless the advantages are the returns themselves, there is a critic that was not found.
     advantage, target = advantage[:, 0], target[:, 0]
     correlation = cosine(advantage - advantage.mean(), target - target.mean())
     applies_if(value in rows or correlation > 1 - 1e-9)
-    return Estimate(record.rollouts, rows, None)
+    return EstimatedRollout(record.rollouts, rows, None)
 
 
-def in_time_order(record: Record, estimate: Estimate) -> tuple[RowTable, Tensor]:
+def in_time_order(record: Record, estimate: EstimatedRollout) -> tuple[RowTable, Tensor]:
     """Give a rollout's rows what the loss got for them in its first epoch.
 
     Returns:

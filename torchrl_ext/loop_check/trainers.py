@@ -21,7 +21,7 @@ from torchrl_ext.attach.hook import Hook, Previewer, SyncingHook
 from torchrl_ext.host.trainers import ops_at
 from torchrl_ext.loop.edits import Add, apply
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.calls import call_method
 from torchrl_ext.loop_check.settings import LoopSettings
 from torchrl_ext.loop_check.watcher import Watcher
@@ -46,14 +46,16 @@ _CLOCKS = (
 _SHORT_RUN = 1_000
 
 
-def settings_of(facts: Facts) -> LoopSettings:
+def loop_settings(facts: Facts) -> LoopSettings:
     """Read what the trainer's settings and ops say of its loop."""
     trainer = facts.trainer
     setup = Setup(facts)
     senders = facts.of_type(UpdateWeights, "post_steps", "post_optim")
-    user_code: list[object] = [partial(op.function, **op.kwargs) for op in setup.own_ops]
+    user_code: list[object] = [
+        partial(op.function, **op.kwargs) for op in setup.user_ops_in_training
+    ]
     # A user's stepper or subclass is handed the trainer, and so can reach all of it.
-    if setup.own_stepper or not is_known(trainer):
+    if setup.user_stepper or not is_built_in(trainer):
         user_code.append(trainer)
     return LoopSettings(
         optimizers=setup.optimizers,
@@ -113,6 +115,6 @@ def announce_events(facts: Facts, watcher: Watcher) -> ExitStack:
         Add("process_optim_batch", see_minibatch),
     ]
     # Read the learning rate before each of the user's ops, any of which may set it, and at the end.
-    user_ops = [op for op in ops_at(trainer, "post_steps") if not is_known(op.function)]
+    user_ops = [op for op in ops_at(trainer, "post_steps") if not is_built_in(op.function)]
     ops += [Add("post_steps", record.see_rate, before=op) for op in [*user_ops, None]]
     return apply(trainer, ops)

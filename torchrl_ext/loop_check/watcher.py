@@ -2,7 +2,7 @@
 
 A watcher is called, through torch's global hooks, for every module and optimizer in the process.
 :class:`Watcher` serves a trainer, whose ops announce each minibatch (see ``trainers.py``).
-:class:`OwnLoopWatcher` also finds the calls of the loss by itself.
+:class:`UserLoopWatcher` also finds the calls of the loss by itself.
 """
 
 import inspect
@@ -150,7 +150,7 @@ class Watcher(Observer):
                     self.tell(self.record.take_notes, "evaluation", frame.f_locals["self"], module)
 
     def _trains_the_loss(self, optimizers: Sequence[Optimizer]) -> bool:
-        return not self.record.weights.keys().isdisjoint(groups_of(optimizers))
+        return not self.record.param_names.keys().isdisjoint(groups_of(optimizers))
 
     def _follow_gradients(self) -> None:
         """Hook into the gradients during the first updates, unless that would end a trace."""
@@ -189,7 +189,7 @@ class Watcher(Observer):
         self.tell(self.record.step_log.after)
 
 
-class OwnLoopWatcher(Watcher):
+class UserLoopWatcher(Watcher):
     """Watches a hand-written loop, which announces nothing.
 
     Args:

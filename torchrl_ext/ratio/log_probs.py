@@ -87,10 +87,10 @@ def check_log_probs(policy: TensorDictModuleBase, rollout: TensorDictBase) -> Lo
     if not isinstance(rollout, TensorDictBase):
         raise TypeError(f"rollout must be a TensorDict, got {type(rollout).__name__}.")
     scorer = scorer_of_policy(policy)
-    return check(scorer, moved(rollout, accelerator_of(policy)), History(policy))
+    return check_batch(scorer, moved(rollout, accelerator_of(policy)), History(policy))
 
 
-def check(scorer: Scorer, data: TensorDictBase, history: History) -> LogProbReport:
+def check_batch(scorer: Scorer, data: TensorDictBase, history: History) -> LogProbReport:
     """Return the report on ``data``, of any batch shape, on the policy's device.
 
     The more that ``history`` knows of the collection, the more causes can be told apart.

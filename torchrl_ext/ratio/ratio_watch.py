@@ -7,7 +7,7 @@ from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.recognise import estimator_in
 from torchrl_ext.ratio.causes import History
 from torchrl_ext.ratio.collected import NO_CHOICES, Collected
-from torchrl_ext.ratio.log_probs import LogProbReport, check
+from torchrl_ext.ratio.log_probs import LogProbReport, check_batch
 from torchrl_ext.ratio.scoring import Scorer, scorer_of_loss
 from torchrl_ext.rules.policy_faults import active_dropout, batch_statistics
 from torchrl_ext.rules.setup import Setup
@@ -50,7 +50,7 @@ class RatioWatch:
         """Return the report on the first minibatch after a rollout, and let go of that rollout."""
         history = self._history
         history.acting_policy = self._acting_policy()
-        report = check(self._scorer(), minibatch, history)
+        report = check_batch(self._scorer(), minibatch, history)
         history.rollout = None
         history.has_passed |= report.ok
         return report

@@ -86,7 +86,7 @@ def _narrowest(tensor: Tensor) -> torch.dtype:
 
 def _network_noise(scorer: Scorer, data: TensorDictBase, eps: float) -> float:
     """Rounding acts like a small relative change of each weight, so make one and measure."""
-    weights = TensorDict.from_module(scorer.policy) if scorer.weights is None else scorer.weights
+    params = TensorDict.from_module(scorer.policy) if scorer.params is None else scorer.params
     generator = torch.Generator().manual_seed(0)
 
     def nudge(weight: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def _network_noise(scorer: Scorer, data: TensorDictBase, eps: float) -> float:
         return (weight * (1 + eps * noise.to(weight.device))).to(weight.dtype)
 
     def nudged_log_ratio() -> Tensor:
-        nudged = dataclasses.replace(scorer, weights=weights.detach().apply(nudge))
+        nudged = dataclasses.replace(scorer, params=params.detach().apply(nudge))
         with same_random_state(scorer.policy):  # or dropout would pass for rounding
             return nudged.score(data).log_ratio
 

@@ -60,7 +60,7 @@ class Scorer:
         policy: A module with ``get_dist``.
         action_keys: Where the batch has the actions.
         log_prob_keys: Where it has their stored log-probabilities.
-        weights: The parameters to swap in, as a functional loss does. None uses the policy's own.
+        params: The parameters to swap in, as a functional loss does. None uses the policy's own.
         recurrent: The recurrent mode to set. None leaves it as it is.
         exploration: How any probabilistic module before the last one picks its output.
         autocast: The device type and dtype to autocast to, if any.
@@ -71,7 +71,7 @@ class Scorer:
     policy: Any
     action_keys: list[NestedKey]
     log_prob_keys: list[NestedKey]
-    weights: TensorDictBase | None = None
+    params: TensorDictBase | None = None
     recurrent: bool | None = True
     exploration: InteractionType = ExplorationType.DETERMINISTIC
     autocast: tuple[str, torch.dtype] | None = field(default_factory=ambient_autocast)
@@ -114,8 +114,8 @@ class Scorer:
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.weights is not None:
-                stack.enter_context(_swapped_in(self.weights, self.policy))
+            if self.params is not None:
+                stack.enter_context(_swapped_in(self.params, self.policy))
             stack.enter_context(SameState(self.policy))
             stack.enter_context(set_exploration_type(self.exploration))
             if self.recurrent is not None:
@@ -177,7 +177,7 @@ def scorer_of_loss(loss: object, collector: object, stepper: object) -> Scorer:
     if isinstance(loss, LossModule):
         scorer.exploration = loss.deterministic_sampling_mode
         if scorer.policy is actor:
-            scorer.weights = getattr(loss, "actor_network_params", None)
+            scorer.params = getattr(loss, "actor_network_params", None)
     else:
         scorer.recurrent = None  # only TorchRL's losses are known to turn it on
     if getattr(stepper, "mixed_precision", False):
@@ -219,9 +219,9 @@ def per_row(tensor: Tensor, data: TensorDictBase) -> Tensor:
 
 
 @contextlib.contextmanager
-def _swapped_in(weights: TensorDictBase, module: nn.Module) -> Iterator[None]:
-    """Unlike ``with weights.to_module(module)``, this swaps back after an error too."""
-    swap = weights.to_module(module, preserve_module_state=False).__enter__()
+def _swapped_in(params: TensorDictBase, module: nn.Module) -> Iterator[None]:
+    """Unlike ``with params.to_module(module)``, this swaps back after an error too."""
+    swap = params.to_module(module, preserve_module_state=False).__enter__()
     try:
         yield
     finally:

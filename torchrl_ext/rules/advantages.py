@@ -48,7 +48,7 @@ def _on_shuffled_rows(loop: Forecast, *, certainly: bool) -> Iterator[Cause]:
         looks_one_step_ahead = isinstance(source.estimator, TD0Estimator)
         if estimation.per != "minibatch" or looks_one_step_ahead or _finds_leftover(loop, source):
             continue
-        writers = loop.user_ops("batch_process", "pre_epoch") if source.from_loss else []
+        writers = loop.user_op_names("batch_process", "pre_epoch") if source.from_loss else []
         if certainly == (not writers):
             yield _shuffled_cause(loop, source, writers)
 
@@ -131,7 +131,7 @@ _GIVE_THE_CRITIC = "Give it the critic, without skip_existing, or use RolloutVal
 @rule("values never refreshed", "wrong", "on-policy", so="every estimate repeats the first.")
 def stored_values(loop: Forecast) -> Iterator[Cause]:
     """An epoch or in-loss hook has an estimator with ``value_network=None``."""
-    if loop.user_ops("pre_epoch", "process_optim_batch"):  # they may write new values
+    if loop.facts.user_ops("pre_epoch", "process_optim_batch"):  # they may write new values
         return
     if any(getattr(found, "value_network", True) is None for found in _rerun_by_hooks(loop)):
         yield Cause("the estimator has value_network=None", _GIVE_THE_CRITIC)

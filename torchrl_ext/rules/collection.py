@@ -12,13 +12,13 @@ from torchrl.trainers import LogValidationReward
 from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.environments import inside, layers
-from torchrl_ext.loop.recognise import name_of
+from torchrl_ext.loop.recognise import display_name
 from torchrl_ext.rules.forecast import Forecast
-from torchrl_ext.rules.objects import names_in, objects_in
+from torchrl_ext.rules.objects import names_looked_up, objects_in
 from torchrl_ext.rules.parts import ExplorationSchedule, Parts, schedules_in
 from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import Cause, rule
-from torchrl_ext.rules.setup import code_of, ids_of
+from torchrl_ext.rules.setup import callables_of, ids_of
 
 _FLOAT32_ROUNDING = 1e-6  # exploration modules keep their values in float32
 _EVALUATION_STAGES = ("post_optim", "post_steps", "post_steps_log", "pre_steps_log")
@@ -56,7 +56,7 @@ def constant_noise(loop: Forecast) -> Iterator[Cause]:
     hooks = [getattr(collector, name, None) for name in ("pre_collect_hook", "post_collect_hook")]
     if loop.facts.anneals_epsilon or any(hooks):
         return
-    held = objects_in([loop.postproc, code_of(loop.facts.ops)], nn.Module)
+    held = objects_in([loop.postproc, callables_of(loop.facts.ops)], nn.Module)
     for schedule in (
         _given_schedules(loop) if setup.policy is None else schedules_in([setup.policy])
     ):
@@ -132,11 +132,13 @@ def borrowed_environment(loop: Forecast) -> Iterator[Cause]:
         return
     training = ids_of(loop.setup.simulators)
     for op in loop.facts.at(*_EVALUATION_STAGES):
-        if isinstance(op.function, LogValidationReward) or "rollout" in names_in(code_of([op])):
+        if isinstance(op.function, LogValidationReward) or "rollout" in names_looked_up(
+            callables_of([op])
+        ):
             envs = ids_of(loop.setup.reached_by(op, EnvBase))
             if envs and envs <= training:
                 yield Cause(
-                    f"{name_of(op.function)} at {op.stage!r} runs episodes in the collector's",
+                    f"{display_name(op.function)} at {op.stage!r} runs episodes in the collector's",
                     "Build a second environment for evaluation.",
                 )
 

@@ -17,7 +17,7 @@ from torchrl_ext.loop.estimators import Per, loss_key, loss_source, stock_source
 from torchrl_ext.loop.facts import Facts, Kind
 from torchrl_ext.loop.n_step import NStep, n_steps_in
 from torchrl_ext.loop.plans import Estimation, PacingPlan, Plan, ValuePlan
-from torchrl_ext.loop.recognise import name_of
+from torchrl_ext.loop.recognise import display_name
 from torchrl_ext.rules.minibatches import Minibatches
 from torchrl_ext.rules.setup import Setup
 from torchrl_ext.rules.target_timing import Count, TargetTiming, product, quotient
@@ -35,7 +35,7 @@ _NO_VALUE_HOOK = ValuePlan(
     estimations=[],
     stores=False,
     sampler=None,
-    pieces=False,
+    has_segments=False,
     makes_passes=False,
     replaces_windows=False,
 )
@@ -82,15 +82,17 @@ class Forecast:
         """Return the first plan of the class ``kind``, or None if no hook has made one."""
         return next((plan for plan in self.plans if isinstance(plan, kind)), None)
 
-    def user_ops(self, *stages: str) -> list[str]:
+    def user_op_names(self, *stages: str) -> list[str]:
         """Return the names of the user's ops at these stages, which may do anything."""
-        return [f"{name_of(op.function)} at {op.stage!r}" for op in self.facts.own_ops(*stages)]
+        return [
+            f"{display_name(op.function)} at {op.stage!r}" for op in self.facts.user_ops(*stages)
+        ]
 
     def user_code(self, *stages: str) -> list[str]:
-        """Return the name of the user's stepper, if there is one, and then :meth:`user_ops`."""
-        stepper = self.setup.own_stepper
-        as_stepper = [] if stepper is None else [f"{name_of(stepper)} as the stepper"]
-        return as_stepper + self.user_ops(*stages)
+        """Return the names of the user's stepper, if there is one, and of their ops there."""
+        stepper = self.setup.user_stepper
+        as_stepper = [] if stepper is None else [f"{display_name(stepper)} as the stepper"]
+        return as_stepper + self.user_op_names(*stages)
 
     @property
     def subject(self) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.edits import Add, Edit
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.recognise import name_of
+from torchrl_ext.loop.recognise import display_name
 from torchrl_ext.rules.rule import RULES, Cause, Rule, ignored_names
 
 LATE_EDIT = Rule(
@@ -30,7 +30,7 @@ RULES.append(LATE_EDIT)
 def ops_after_storing(facts: Facts) -> list[Op]:
     """Return the user's ops at ``pre_epoch`` that follow the trainer's ``extend`` there."""
     from_extend_on = list(dropwhile(lambda op: op not in facts.extends, facts.at("pre_epoch")))
-    return [op for op in facts.own_ops("pre_epoch") if op in from_extend_on]
+    return [op for op in facts.user_ops("pre_epoch") if op in from_extend_on]
 
 
 def watch_late_ops(facts: Facts, ops: Sequence[Op], fix: str) -> list[Edit]:
@@ -45,7 +45,7 @@ def watch_late_ops(facts: Facts, ops: Sequence[Op], fix: str) -> list[Edit]:
     """
     if not ops or LATE_EDIT.name in ignored_names(facts):
         return []
-    names = " or ".join(name_of(op.function) for op in ops)
+    names = " or ".join(display_name(op.function) for op in ops)
     watch = _EditWatch(facts, names, fix)
     return [Add("pre_epoch", watch.remember, before=ops[0]), Add("pre_epoch", watch.compare)]
 

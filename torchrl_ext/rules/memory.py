@@ -39,7 +39,7 @@ def _has_memory(network: nn.Module) -> bool:
     "any",
     so="each step takes its memory from an unrelated one.",
 )
-def shuffled(loop: Forecast) -> Iterator[Cause]:
+def memory_on_shuffled_rows(loop: Forecast) -> Iterator[Cause]:
     """An RNN gets single steps in no order, or a bare torch RNN gets several segments of
     trajectories end to end.
     """
@@ -52,7 +52,7 @@ def shuffled(loop: Forecast) -> Iterator[Cause]:
                     "Keep steps in time order: give the buffer sampler=TrajectorySampler("
                     "slice_len=...), or PPOTrainer.from_env a sub_traj_len.",
                 )
-        elif loop.value.pieces:
+        elif loop.value.has_segments:
             yield Cause(
                 f"the {role} network has an RNN that does not read 'is_init', and runs from one "
                 "segment of a flat minibatch into the next",
@@ -67,7 +67,7 @@ def shuffled(loop: Forecast) -> Iterator[Cause]:
     so="the loss sees other outputs than the rollout had.",
     fixed_by_hook=True,
 )
-def sliced(loop: Forecast) -> Iterator[Cause]:
+def memory_in_slices(loop: Forecast) -> Iterator[Cause]:
     """A network starts each slice of a trajectory without its memory. A ``TransformerModule``
     stores none, so that is refused.
     """

@@ -39,7 +39,7 @@ def _loss_gets_padding(loop: Forecast) -> bool:
     if not batches.are_whole_rollouts or batches.sampler is not None:
         return False
     is_masked = any(op.function is mask_batch for op in loop.facts.at("process_optim_batch"))
-    return not (is_masked or loop.user_ops("process_optim_batch"))
+    return not (is_masked or loop.facts.user_ops("process_optim_batch"))
 
 
 @rule("padding in the normalisation", "wrong", "on-policy", so="its zeros shift every advantage.")

@@ -106,7 +106,7 @@ def is_shared(value: object) -> bool:
     return issubclass(cls, _RUN_PARTS + _HANDLES) or is_library_code(cls, _SERVICES)
 
 
-def names_in(root: object) -> set[str]:
+def names_looked_up(root: object) -> set[str]:
     """Return the globals and attributes that the user's code in ``root`` can look up.
 
     Code cannot use an attribute that it does not name, short of ``getattr``. That it names one

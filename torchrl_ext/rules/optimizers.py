@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchrl_ext.common.numbers import some
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.rule import Cause, rule
-from torchrl_ext.rules.setup import code_of
+from torchrl_ext.rules.setup import callables_of
 
 _OPTIMIZE_ALL = (
     "Build the optimizer from loss.parameters(), after the loss: some losses copy their networks, "
@@ -31,7 +31,7 @@ def _left_out(loop: Forecast, *, certainly: bool) -> Iterator[Cause]:
         user_updates
         or loop.facts.remote_learner
         or not setup.optimizers
-        or not is_known(setup.loss)
+        or not is_built_in(setup.loss)
     ):
         return
     networks: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -75,7 +75,7 @@ def listed_twice(loop: Forecast) -> Iterator[Cause]:
         counts: Counter[Tensor] = Counter()
         for group in optimizer.param_groups:
             counts.update(group["params"])
-        names = [name for param, name in loop.setup.weights.items() if counts[param] > 1]
+        names = [name for param, name in loop.setup.param_names.items() if counts[param] > 1]
         if names:
             yield Cause(
                 f"{len(names)} trainable tensors are duplicates in the optimizer ({some(names)})",
@@ -88,7 +88,7 @@ def idle_scheduler(loop: Forecast) -> Iterator[Cause]:
     """A learning-rate scheduler drives an optimizer that nothing steps."""
     optimizers = loop.setup.optimizers
     ops = [op for op in loop.facts.ops if op.stage != "setup"]
-    for scheduler in objects_in(code_of(ops), LRScheduler):
+    for scheduler in objects_in(callables_of(ops), LRScheduler):
         scheduled = scheduler.optimizer
         has_been_stepped = bool(scheduled.state)
         if optimizers and scheduled not in optimizers and not has_been_stepped:

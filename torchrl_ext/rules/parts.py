@@ -120,7 +120,7 @@ class Parts:
         return path_of(unravel_key(key[0] if isinstance(key, list) else key))
 
     @cached_property
-    def weights(self) -> dict[Tensor, str]:
+    def param_names(self) -> dict[Tensor, str]:
         """The loss's parameters, frozen or not, each with its shortest path."""
         names: dict[Tensor, str] = {}
         for path, part in self.parts:

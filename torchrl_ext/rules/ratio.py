@@ -74,7 +74,7 @@ def _causes(loop: Forecast) -> Iterator[Cause]:
 
 def _lacks_log_probs(loop: Forecast, acting: nn.Module) -> bool:
     """Whether something reads the old log-probabilities, and nothing can have stored them."""
-    if loop.postproc is not None or loop.user_ops("batch_process", "pre_epoch"):
+    if loop.postproc is not None or loop.facts.user_ops("batch_process", "pre_epoch"):
         return False
     are_read = isinstance(loop.loss, PPOLoss) or _corrects_for_lag(loop)
     return are_read and not all(head.return_log_prob for head in heads(acting))

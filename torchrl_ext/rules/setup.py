@@ -16,8 +16,8 @@ from torchrl_ext.attach.hook import EstimatingHook
 from torchrl_ext.common.rollouts import path_of
 from torchrl_ext.host.trainers import STAGES, Op
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.recognise import estimator_in, is_known
-from torchrl_ext.rules.objects import Kind, names_in, objects_in
+from torchrl_ext.loop.recognise import estimator_in, is_built_in
+from torchrl_ext.rules.objects import Kind, names_looked_up, objects_in
 from torchrl_ext.rules.parts import Parts, groups_of
 
 
@@ -32,8 +32,10 @@ class Setup(Parts):
     @cached_property
     def optimizers(self) -> list[Optimizer]:
         """The optimizers of the trainer, its stepper and its ops."""
-        ops = self.facts.at("optimizer") + self.own_ops
-        return objects_in([self.trainer.optimizer, self.facts.stepper, code_of(ops)], Optimizer)
+        ops = self.facts.at("optimizer") + self.user_ops_in_training
+        return objects_in(
+            [self.trainer.optimizer, self.facts.stepper, callables_of(ops)], Optimizer
+        )
 
     @cached_property
     def groups(self) -> dict[Tensor, dict[str, float]]:
@@ -41,39 +43,41 @@ class Setup(Parts):
         return groups_of(self.optimizers)
 
     @cached_property
-    def own_ops(self) -> list[Op]:
+    def user_ops_in_training(self) -> list[Op]:
         """The user's ops that run during training."""
-        return self.facts.own_ops(*STAGES.keys() - {"setup", "shutdown"})
+        return self.facts.user_ops(*STAGES.keys() - {"setup", "shutdown"})
 
     @cached_property
-    def own_stepper(self) -> OptimizationStepper | None:
+    def user_stepper(self) -> OptimizationStepper | None:
         """The optimization stepper, if the user wrote it."""
         stepper = self.facts.stepper
-        return None if stepper is None or is_known(stepper) else stepper
+        return None if stepper is None or is_built_in(stepper) else stepper
 
     def reached_by(self, op: Op, kind: type[Kind]) -> list[Kind]:
         """Return the objects of this ``kind`` that ``op`` refers to, also through the trainer."""
-        return self._reached_from(code_of([op]), kind)
+        return self._reached_from(callables_of([op]), kind)
 
     def _reached_from(self, code: object, kind: type[Kind]) -> list[Kind]:
         """Code that holds the trainer reaches only those attributes of it that it names."""
         found = objects_in(code, kind)
         if self.trainer in objects_in(code, Trainer):
-            named = names_in(code) & vars(self.trainer).keys()
+            named = names_looked_up(code) & vars(self.trainer).keys()
             found += objects_in([getattr(self.trainer, name) for name in named], kind)
         return found
 
     @cached_property
     def _reached_by_user(self) -> list[object]:
         # A stepper is handed the trainer on every call.
-        reached = self._reached_from([self.own_stepper, self.trainer], object)
-        for op in self.own_ops:
+        reached = self._reached_from([self.user_stepper, self.trainer], object)
+        for op in self.user_ops_in_training:
             reached += self.reached_by(op, object)
         return reached
 
     def user_can_reach(self, objects: Iterable[object]) -> bool:
         """Return whether the user's ops, stepper or trainer class could change any of these."""
-        return not is_known(self.trainer) or bool(ids_of(objects) & ids_of(self._reached_by_user))
+        return not is_built_in(self.trainer) or bool(
+            ids_of(objects) & ids_of(self._reached_by_user)
+        )
 
     @property
     def given_estimators(self) -> list[object]:
@@ -96,7 +100,7 @@ class Setup(Parts):
         return None
 
 
-def code_of(ops: Iterable[Op]) -> list[object]:
+def callables_of(ops: Iterable[Op]) -> list[object]:
     """Return the functions and arguments of ``ops``, as a root for ``objects_in``."""
     # A decorator such as torch.no_grad() puts a library's function around the user's.
     return [(op.function, inspect.unwrap(op.function), op.kwargs) for op in ops]

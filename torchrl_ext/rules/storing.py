@@ -15,7 +15,7 @@ from torchrl.trainers import LogScalar
 from torchrl_ext.loop.estimators import loss_key
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.plans import ResumePlan
-from torchrl_ext.loop.recognise import is_known, name_of
+from torchrl_ext.loop.recognise import display_name, is_built_in
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.rule import EPOCH_HOOK, THROTTLE, Cause, rule
 
@@ -109,7 +109,7 @@ def frozen_priorities(loop: Forecast) -> Iterator[Cause]:
     if not (loop.hook_stores or _updates_priorities(loop.facts)):
         yield Cause("no op changes the buffer's priorities after an update", THROTTLE)
     read = unravel_key(loop.buffer.priority_key)
-    if is_known(loop.loss) and loss_key(loop.loss, "priority") not in (None, read):
+    if is_built_in(loop.loss) and loss_key(loop.loss, "priority") not in (None, read):
         yield no_priority(read)
 
 
@@ -118,7 +118,7 @@ def unused_ops(loop: Forecast) -> Iterator[Cause]:
     """The collector fills the buffer, so ops at ``batch_process`` never run."""
     ops = [op for op in loop.facts.at("batch_process") if op not in loop.facts.extends]
     if loop.collector_stores and ops:
-        name = name_of(ops[0].function)
+        name = display_name(ops[0].function)
         yield Cause(
             f"the collector fills the replay buffer itself, and gives {name} no rollout",
             "Make them the collector's postproc, or give the buffer to the trainer alone.",
@@ -172,7 +172,7 @@ def no_returns(key: object) -> Cause:
 @rule("missing episode returns", "wrong", "off-policy", so="logging will crash.")
 def missing_returns(loop: Forecast) -> Iterator[Cause]:
     """The trainer logs a sum of rewards that the environment does not give."""
-    may_be_added = loop.postproc is not None or loop.user_ops("batch_process")
+    may_be_added = loop.postproc is not None or loop.facts.user_ops("batch_process")
     if loop.env is None or may_be_added:
         return
     key = unravel_key(getattr(loop.trainer, "episode_reward_key", "reward_sum"))

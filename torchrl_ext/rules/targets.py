@@ -7,7 +7,7 @@ from torchrl.objectives import SoftUpdate
 from torchrl.trainers.algorithms import TdMpc2Trainer
 
 from torchrl_ext.common.origins import overridden
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.rule import Cause, Register, rule
 
@@ -25,7 +25,7 @@ def never_updated(loop: Forecast) -> Iterator[Cause]:
     setup, stepper = loop.setup, loop.facts.stepper
     # TD-MPC2's stepper moves the target itself, and a user's loss or stepper may.
     user_steps = stepper is not None and overridden(stepper, "step")
-    if isinstance(loop.trainer, TdMpc2Trainer) or user_steps or not is_known(setup.loss):
+    if isinstance(loop.trainer, TdMpc2Trainer) or user_steps or not is_built_in(setup.loss):
         return
     if any(updater.loss_module is setup.loss for updater in loop.target.updaters):
         return

@@ -15,7 +15,7 @@ _ONE_STEP = "trainer.optim_steps_per_batch = 1"
 
 def _steps_are_set_later(loop: Forecast) -> bool:
     """Whether the throttle, or perhaps a user's op, sets ``optim_steps_per_batch`` as it goes."""
-    return loop.schedule is not None or bool(loop.user_ops("pre_optim_steps"))
+    return loop.schedule is not None or bool(loop.facts.user_ops("pre_optim_steps"))
 
 
 @rule("no updates", "wrong", "any", so="the trainer trains nothing.")
@@ -40,7 +40,7 @@ def endless(loop: Forecast) -> Iterator[Cause]:
         loop.iterates and _may_run_out(loop.minibatches.sampler)
     )
     # An op ends an epoch by raising StopIteration.
-    if not (sampler_ends_it or loop.user_ops("process_optim_batch")):
+    if not (sampler_ends_it or loop.facts.user_ops("process_optim_batch")):
         yield Cause("optim_steps_per_batch is None, and no sampler runs out", _ONE_STEP)
 
 

@@ -8,7 +8,7 @@ from torchrl.trainers import LogScalar, Trainer
 from torchrl_ext.fixes.log_history import limit_log_history
 from torchrl_ext.loop.edits import Add, Edit
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.loop.finite import check_weights
+from torchrl_ext.loop.finite import check_params
 from torchrl_ext.loop.replay import is_remote, transitions_in_a_row
 from torchrl_ext.rules.storing import missing_returns, no_returns
 
@@ -37,7 +37,7 @@ class Upkeep:
         limit_log_history(trainer, self._rollouts)
         if self._rollouts >= self._next_check or trainer.collected_frames >= trainer.total_frames:
             self._next_check += min(self._next_check, ROLLOUTS_BETWEEN_CHECKS)
-            check_weights(trainer.loss_module)
+            check_params(trainer.loss_module)
         return self._logs()
 
 

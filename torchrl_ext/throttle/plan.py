@@ -223,7 +223,7 @@ def _setting_steps(facts: Facts, throttle: Throttle) -> list[Edit]:
         # The stock op would end the updates when its sampler runs out.
         *in_place_of(facts.samples[0], facts.replay.sample),
     ]
-    if facts.own_ops("pre_optim_steps"):
+    if facts.user_ops("pre_optim_steps"):
         edits.append(Add("pre_optim_steps", throttle.set_steps_again))
     if throttle.budget.is_limited:
         edits.append(Add("process_optim_batch", throttle.stop_if_skipped, first=True))

@@ -85,7 +85,7 @@ class TransitionStore:
             # The user's ops are used to the flat rows that the stock extend returns.
             edits.append(Add("pre_epoch", flat_rows, first=True))
         fix = "Register the op at 'batch_process', or at 'process_optim_batch'."
-        return edits + watch_late_ops(facts, facts.own_ops("pre_epoch"), fix)
+        return edits + watch_late_ops(facts, facts.user_ops("pre_epoch"), fix)
 
     def extend(self, rollout: TensorDictBase) -> int:
         """Store a rollout, and return the number of its transitions."""

@@ -12,7 +12,7 @@ from torchrl.collectors import Collector
 from torchrl.trainers import UpdateWeights
 
 from torchrl_ext.host.collectors import LocalCollector
-from torchrl_ext.loop.collector_weights import shared_pairs, tensors_in
+from torchrl_ext.loop.collector_weights import shared_pairs, weight_tensors
 from torchrl_ext.throttle.counters import Counters
 
 
@@ -77,4 +77,4 @@ class WeightCopy:
         if stock.sender is not None or stock.weight_update_map is not None:
             return None
         getter = stock.policy_weights_getter or getattr(stock.collector, "get_weights_fn", None)
-        return tensors_in(getter() if getter else getattr(stock.collector, "policy", None))
+        return weight_tensors(getter() if getter else getattr(stock.collector, "policy", None))

@@ -137,7 +137,7 @@ def plan_values(facts: Facts, timings: list[Timing]) -> ValuePlan:
         estimations=list(map(_described, advantages)),
         stores=store is not None,
         sampler=sampler,
-        pieces=has_segments,
+        has_segments=has_segments,
         makes_passes=store is not None or replaces_windows,
         replaces_windows=replaces_windows,
     )

@@ -47,7 +47,7 @@ class WholePasses:
         its epoch would end with the pass anyway.
         """
         needed = math.ceil(rows / size)
-        steps = self._steps.own
+        steps = self._steps.original
         if steps is not None and (steps < needed or (steps > needed and not capped)):
             raise Refusal(
                 f"optim_steps_per_batch is {steps}, but one pass over {rows} rows in minibatches "

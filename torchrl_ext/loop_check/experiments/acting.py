@@ -8,7 +8,7 @@ from torch import nn
 from torchrl.objectives import PPOLoss
 
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.notes import note
 from torchrl_ext.loop_check.policy_copy import PolicyCopy, few_rows
 from torchrl_ext.loop_check.preconditions import NotApplicable, applies_if, required, wait_until
@@ -139,7 +139,7 @@ def _never_updated(record: Record, policy: nn.Module) -> list[str]:
         if shapes(module.parameters()) in forms:
             copied.update(module.parameters())
     still = copied - record.moved(copied)
-    current = digests(record.weights)  # a frozen weight stands still, and is up to date
+    current = digests(record.param_names)  # a frozen weight stands still, and is up to date
     return [
         name
         for name, param in policy.named_parameters()
@@ -179,7 +179,7 @@ def _batch_norms_in_train_mode(record: Record, rollout: TensorDictBase) -> int:
 @once_per_record
 def _ratio_watch(record: Record) -> RatioWatch:
     """TorchRL's off-policy losses have no ratio. A loss of the user's may have one."""
-    applies_if(isinstance(record.loss, ON_POLICY_LOSSES) or not is_known(record.loss))
+    applies_if(isinstance(record.loss, ON_POLICY_LOSSES) or not is_built_in(record.loss))
     return RatioWatch(record.loss, record.collector, record.settings.lags, record.settings.stepper)
 
 
@@ -194,5 +194,5 @@ def _show_rollout(record: Record, rollout: TensorDictBase) -> None:
 def _ratios(record: Record, minibatch: TensorDictBase) -> LogProbReport:
     applies_if(record.rollouts)
     has_advantages = record.estimator is not None or record.key("advantage") in minibatch
-    applies_if(has_advantages or is_known(record.loss))
+    applies_if(has_advantages or is_built_in(record.loss))
     return _ratio_watch(record).check(minibatch)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchrl_ext.common.rollouts import MASK
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.discounts import DISCOUNT, compare_discounts, gammas
 from torchrl_ext.loop_check.experiments.minibatches import PAST_TERMINATION, origins_of
 from torchrl_ext.loop_check.experiments.returns import NOT_RETURNS, TRUNCATION
@@ -244,7 +244,7 @@ def targets_apply_gamma(record: Record) -> Findings:
     One of the quotients should be gamma, to the power of the steps that the row spans. If none is,
     the loss has another gamma, applies it twice, or takes an n-step row for a single step.
     """
-    if record.drawn.is_n_step and N_STEPS not in record.drawn and is_known(record.loss):
+    if record.drawn.is_n_step and N_STEPS not in record.drawn and is_built_in(record.loss):
         yield DISCOUNT(
             "the minibatches hold n-step rewards, and no 'steps_to_next_obs' to say how many steps "
             "each spans. The loss gives all the same discount"
@@ -290,7 +290,7 @@ def targets_are_constants(record: Record) -> Findings:
     in_objective = [targets[index] for index in gradients_of(log.objective, targets)]
     trained = reached(probe.gradients(*in_objective)) & record.learning_rates.keys()
     # TorchRL's losses hand the target the recurrent state that the trained network has computed.
-    if not (record.state_keys and is_known(record.loss)):
+    if not (record.state_keys and is_built_in(record.loss)):
         yield from TRAINED_TARGET.in_tensors(
             record.names_of(trained), "trained tensors get a gradient from the next state's value"
         )

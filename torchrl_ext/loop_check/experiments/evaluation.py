@@ -122,8 +122,11 @@ def _compare_with_training(record: Record, env: EnvBase, policy: nn.Module) -> F
 
     # Rewards are reported unscaled, so only the observations' statistics must agree.
     training = _statistics(record.local_env, with_rewards=False)
-    own = _statistics(env, with_rewards=False)
-    is_alike = training.shape == own.shape and (training - own).norm() <= _MAX_LAG * training.norm()
+    evaluating = _statistics(env, with_rewards=False)
+    is_alike = (
+        training.shape == evaluating.shape
+        and (training - evaluating).norm() <= _MAX_LAG * training.norm()
+    )
     is_hidden = any(isinstance(layer, ParallelEnv) for layer in env_layers)
     if len(training) and not is_alike and not is_hidden:
         yield OTHER_POLICY(

@@ -105,13 +105,13 @@ def critics_can_reach_their_targets(record: Record) -> Findings:
     wanted = float(record.drawn[key].double().nanmean())
     if key[0] == "next":  # a return has the sign of its rewards, and a few of them add up
         wanted *= 2
-    sources = probe.log.sources_of([output]) & record.weights.keys()
+    sources = probe.log.sources_of([output]) & record.param_names.keys()
     # Large weights in an actor may overflow its distribution. In DQN, the critic is the actor.
-    params = sorted(sources - actor_params(record) or sources, key=record.weights.__getitem__)
+    params = sorted(sources - actor_params(record) or sources, key=record.param_names.__getitem__)
 
     draws: list[Tensor] = []
     for _ in range(_DRAWS):
-        with probe.with_weights(params, lambda param: LARGE_WEIGHT * probe.noise(param)):
+        with probe.with_params(params, lambda param: LARGE_WEIGHT * probe.noise(param)):
             draws.append(probe.logged(probe.odd_batch).results[output].value)
         values = torch.stack(draws)
         least, most = float(values.min()), float(values.max())

@@ -121,7 +121,7 @@ def entropy_is_not_punished(record: Record) -> Findings:
         param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in addresses
     ]
     with_critic = probe.objective_gradient(batch, actor)
-    with probe.with_weights(critic, torch.zeros_like):
+    with probe.with_params(critic, torch.zeros_like):
         without_critic = probe.objective_gradient(batch, actor)
         on_other_actions = probe.objective_gradient(probe.perturbed(batch, [action]), actor)
     applies_if(not differ(without_critic, on_other_actions))  # imitation does lower the entropy

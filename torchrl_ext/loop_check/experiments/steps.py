@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor
 
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.experiments.objective import WRONG_SIGN
 from torchrl_ext.loop_check.forward_log import ForwardLog
 from torchrl_ext.loop_check.gradients import reached
@@ -137,7 +137,7 @@ def weights_move(record: Record) -> Findings:
     All that the loss reads should have moved. One that gets a gradient is in no optimizer, or its
     steps are lost. One that gets none is cut off from the loss.
     """
-    spoilt = {param for param in record.weights if param.isnan().any()}
+    spoilt = {param for param in record.param_names if param.isnan().any()}
     yield from _report(record, WEIGHTS_NOT_FINITE, spoilt, f"hold NaN after {record.age}")
     stepper = record.settings.stepper
     delay = getattr(stepper, "policy_update_delay", 1)
@@ -192,7 +192,7 @@ def _params_in_loss(record: Record) -> ParamsInLoss:
 
 def _in_layers_with_a_bias(record: Record, params: set[Tensor]) -> set[Tensor]:
     """A matrix alone has no gradient if its inputs are 0. Its layer's bias would still have one."""
-    layers = {param: record.weights[param].rpartition(".")[0] for param in params}
+    layers = {param: record.param_names[param].rpartition(".")[0] for param in params}
     with_a_bias = {layer for param, layer in layers.items() if param.squeeze().ndim < 2}
     return {param for param, layer in layers.items() if layer in with_a_bias}
 
@@ -277,7 +277,7 @@ def steps_go_downhill(record: Record) -> Findings:
     descents = torch.tensor([step.descent for step in steps if step.descent])
     applies_if(len(descents) >= 3)
     if record.maximises:
-        if is_known(record.loss):  # the user's own may be a gain
+        if is_built_in(record.loss):  # the user's own may be a gain
             yield WRONG_SIGN("the optimizer has maximize=True, and ascends the loss")
     elif fraction(descents < 0) > 0.8:  # momentum takes a few steps uphill
         yield UPHILL(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl.objectives import HardUpdate, SoftUpdate, TargetNetUpdater
 
 from torchrl_ext.common.networks import modules_of
-from torchrl_ext.loop.recognise import is_known
+from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.preconditions import applies_if, wait_until
 from torchrl_ext.loop_check.probe import probe_of
 from torchrl_ext.loop_check.record import Record, once_per_record
@@ -183,7 +183,7 @@ def _check_not_shared(record: Record) -> Findings:
             yield NO_LAG(
                 f"{pair.network} shares trained tensors with its network, such as {pair.name}"
             )
-    if is_known(record.loss):
+    if is_built_in(record.loss):
         return
     # The user's loss may hold its network under a second name, where a copy was meant.
     first_names: dict[tuple[object, ...], str] = {}

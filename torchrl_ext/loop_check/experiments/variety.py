@@ -55,15 +55,17 @@ def members_differ(record: Record) -> Findings:
     None should be equal after some updates. Twin critics, or a layer's units, that start equal get
     equal gradients for ever.
     """
-    trained = record.moved(record.step_counts.keys() & record.weights.keys())
-    matrices = [param for param in record.weights if param in trained and param.ndim > 1]
+    trained = record.moved(record.step_counts.keys() & record.param_names.keys())
+    matrices = [param for param in record.param_names if param in trained and param.ndim > 1]
     applies_if(matrices)
     seen: dict[tuple[float, ...], Tensor] = {}
-    for param in sorted(matrices, key=record.weights.__getitem__):
-        name = record.weights[param]
+    for param in sorted(matrices, key=record.param_names.__getitem__):
+        name = record.param_names[param]
         first = seen.setdefault(digest(param), param)
         if first.data_ptr() != param.data_ptr() and first.equal(param):
-            yield IDENTICAL(f"after {record.age}, {name} is still equal to {record.weights[first]}")
+            yield IDENTICAL(
+                f"after {record.age}, {name} is still equal to {record.param_names[first]}"
+            )
         if 1 < len(param) < param.numel() and (param == param[:1]).all():
             yield IDENTICAL(
                 f"after {record.age}, the {len(param)} critics or units in {name} are still equal"

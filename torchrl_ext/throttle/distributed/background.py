@@ -172,5 +172,5 @@ class BackgroundCollector(BackgroundProxy):
 
 def background_of(facts: Facts) -> Background | None:
     """Return the trainer's background collection, if a throttle has taken that over."""
-    proxy = facts.stand_in
+    proxy = facts.background_proxy
     return proxy.background if isinstance(proxy, BackgroundCollector) else None
