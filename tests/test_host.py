@@ -92,7 +92,7 @@ from torchrl_ext.host.trainers import (
     run_post_loss,
     update_with_ops,
 )
-from torchrl_ext.trace.recorder import Recorder
+from torchrl_ext.trace.recorder import recording
 
 
 @pytest.mark.parametrize(("stage", "name"), STAGES.items())
@@ -290,11 +290,9 @@ def test_the_default_device_follows_both_ways_to_set_it(request):
 
 def test_a_foreach_operator_on_the_cpu_is_recorded_as_its_loop():
     tensors = [torch.ones(4), torch.ones(2)]
-    with Recorder() as recorder:
+    with recording() as record:
         torch.nn.utils.get_total_norm(tensors, foreach=True)
-    assert [step.op for step in recorder.steps[:2]] == [
-        torch.ops.aten.linalg_vector_norm.default
-    ] * 2
+    assert [step.op for step in record.steps[:2]] == [torch.ops.aten.linalg_vector_norm.default] * 2
 
 
 def test_next_seed_is_the_stock_collector_s():

@@ -14,7 +14,8 @@ from hypothesis import given
 from tests.fuzz import programs as generate
 from tests.fuzz.programs import Program, assert_same_bits, programs, seeded
 from torchrl_ext.trace.native.program import Program as Machine
-from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
+from torchrl_ext.trace.record import TensorRef, Untraceable
+from torchrl_ext.trace.recorder import recording
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*LLVM fails")]
@@ -48,12 +49,12 @@ def check(program, exact=True, compare=assert_same_bits):
     torch.default_generator.manual_seed(0)
     state, inputs = program.state(0), program.inputs(0)
     views = list(map(TensorRef, inputs.values()))
-    with Recorder() as recorder:
+    with recording() as record:
         outputs = program(inputs | state)
-    if recorder.problem:
+    if record.problem:
         return None
     try:
-        tape, compared = Tape(recorder, views, outputs), 0
+        tape, compared = Tape(record, views, outputs), 0
     except Untraceable as refusal:
         if "not plain memory" in str(refusal):  # any other would be a tape that failed its trial
             return None

@@ -13,7 +13,8 @@ from torchrl_ext import FastUpdate, ThrottledOptimizerHook, VectorCollector
 from torchrl_ext.host.operators import aten
 from torchrl_ext.trace import traced
 from torchrl_ext.trace.native import formulas, operators, products, program
-from torchrl_ext.trace.recorder import Recorder, TensorRef
+from torchrl_ext.trace.record import TensorRef
+from torchrl_ext.trace.recorder import recording
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error:.*LLVM fails")
@@ -142,9 +143,9 @@ def inputs(shape, dtype, special):
 
 
 def compiled(function, given, exact):
-    with Recorder() as recorder:
+    with recording() as record:
         outputs = function(*given)
-    tape = Tape(recorder, list(map(TensorRef, given)), dict(enumerate(outputs)))
+    tape = Tape(record, list(map(TensorRef, given)), dict(enumerate(outputs)))
     tape.compile(exact)
     tape.replay(given)  # the first only compares the code with torch
     return tape

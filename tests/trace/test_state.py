@@ -25,7 +25,7 @@ from tests import gyms
 from tests.off_policy import add
 from tests.update.trainers import Scaled, own_loss
 from torchrl_ext import FastUpdateHook, VectorCollector
-from torchrl_ext.trace.recorder import Untraceable
+from torchrl_ext.trace.record import Untraceable
 from torchrl_ext.trace.state import PythonState
 from torchrl_ext.trace.traced import Traced
 

@@ -17,16 +17,17 @@ from torchrl_ext.host.operators import aten
 from torchrl_ext.trace import tape as tapes
 from torchrl_ext.trace.binding import bind_plainly
 from torchrl_ext.trace.native import operators
-from torchrl_ext.trace.recorder import Recorder, TensorRef, Untraceable
+from torchrl_ext.trace.record import TensorRef, Untraceable
+from torchrl_ext.trace.recorder import recording
 from torchrl_ext.trace.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(MaskedTensors|quantized tensor)")
 
 
 def recorded(function, *given):
-    with Recorder() as recorder:
+    with recording() as record:
         outputs = function(*given)
-    return Tape(recorder, list(map(TensorRef, given)), dict(enumerate(outputs)))
+    return Tape(record, list(map(TensorRef, given)), dict(enumerate(outputs)))
 
 
 def replayed(tape, *given):

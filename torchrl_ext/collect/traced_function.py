@@ -22,8 +22,8 @@ from torchrl_ext.collect.arrays import (
     to_arrays,
     to_tensordict,
 )
-from torchrl_ext.trace.recording import Tensors as Results
 from torchrl_ext.trace.state import unwatchable
+from torchrl_ext.trace.tape import Tensors as Results
 from torchrl_ext.trace.tape import as_tensor
 from torchrl_ext.trace.traced import Inputs, Traced
 

@@ -42,8 +42,7 @@ _Key = torch._C.DispatchKey
 
 
 def _has_kernel(op: Operator, key: torch._C.DispatchKey) -> bool:
-    """A dispatch mode also gets control flow such as ``torch.cond``, which has no kernels."""
-    is_dispatched = isinstance(op, Operator) and torch._C._dispatch_has_kernel(op.name())
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())
     return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
@@ -97,10 +96,8 @@ def storage_beneath(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
-def written_arguments(op: object, args: Sequence[object], kwargs: Named) -> list[Tensor]:
-    """The tensors that an operator changes in place. Anything but an operator has none."""
-    if not isinstance(op, Operator):
-        return []
+def written_arguments(op: Operator, args: Sequence[object], kwargs: Named) -> list[Tensor]:
+    """The tensors that an operator changes in place."""
     values = {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
     names = [arg.name for arg in op._schema.arguments if arg.is_write]
     if values.get("training"):  # BatchNorm's operators do not declare it

@@ -7,16 +7,18 @@ is :class:`~torchrl_ext.trace.traced.Traced`.
 How a call is traced
 --------------------
 1. ``reachable`` finds all the Python state that the call can read, and ``state`` watches it.
-2. ``recorder`` notes the operations that reach torch's dispatcher, which takes some milliseconds.
-   ``escapes`` makes sure that no tensor is read unseen. ``recurrent`` records a recurrent layer as
-   one step that calls Python (``fallbacks``), since its shapes depend on where episodes start.
+2. ``calls`` makes the call while ``recorder`` puts the operations that reach torch's dispatcher
+   into a ``record``, which takes some milliseconds. ``escapes`` makes sure that no tensor is read
+   unseen. ``recurrent`` records a recurrent layer as one step that calls Python (``fallbacks``),
+   since its shapes depend on where episodes start.
 3. ``plan`` drops the steps that are not needed and gives the others fixed memory. ``binding`` finds
    each step's quickest call, and ``tape`` keeps that only if it gives the operator's own numbers
    (``trial``). The whole tape then has to repeat the recorded call.
 4. On a GPU, the tape is captured as CUDA graphs. On the CPU, ``native`` compiles it after 128
    replays, a large update after 16, and one with a convolution at once. That takes under a second
    and about 70 MB.
-5. ``recording`` checks some replays against the eager call, in case something escapes the watch.
+5. ``checks`` compares some replays with the eager call, in case something escapes the watch. If
+   the tape may be no quicker than that call, ``race`` times both.
 
 An error, a warning or a difference at any stage means the next plainer way: machine code, then the
 tape replayed by torch, and then the eager call. One warning says so.

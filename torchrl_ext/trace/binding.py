@@ -14,8 +14,8 @@ from torch import Tensor
 from torchrl_ext.common.devices import has_graphs
 from torchrl_ext.host import operators
 from torchrl_ext.host.operators import Named, Operator, aten
-from torchrl_ext.trace.fallbacks import PythonFallback
-from torchrl_ext.trace.nested import map_nested, tensors_in
+from torchrl_ext.trace.nested import as_sequence, map_nested, tensors_in
+from torchrl_ext.trace.record import PythonFallback
 from torchrl_ext.trace.trial import Calls
 
 _COPIES = (aten.clone, operators.CONVERT)
@@ -36,15 +36,20 @@ class Bound(NamedTuple):
     results: list[Tensor | None]
 
 
-def draws(op: Operator | PythonFallback) -> bool:
-    """Whether it draws random numbers."""
-    return torch.Tag.nondeterministic_seeded in op.tags
+class Step(NamedTuple):
+    """An operation, the calls with which torch does it, and the GPU whose graph can hold it."""
+
+    bound: Bound
+    calls: Calls
+    graph_device: torch.device | None = None
 
 
 def simplified(step: Bound) -> list[Bound]:
     """The same work in operations that need to make no tensor. It may be none at all."""
     op, args, _, results = step
-    packet, target = getattr(op, "overloadpacket", None), cast(Tensor, results[0])
+    packet = getattr(op, "overloadpacket", None)
+    target = cast(Tensor, results[0])  # for all the operators below
+    # The plan may have given a clone the memory of its source.
     has_replaced_its_source = op is aten.clone.default and target.is_set_to(args[0])
     if packet in _EMPTY or has_replaced_its_source:
         return []
@@ -81,8 +86,7 @@ def bind_plainly(step: Bound, is_grad_enabled: bool) -> Calls:
     return more for a backward pass.
     """
     op, args, kwargs, results = step
-    function = op.function if isinstance(op, PythonFallback) else op
-    function = torch.set_grad_enabled(is_grad_enabled)(partial(function, *args, **kwargs))
+    function = torch.set_grad_enabled(is_grad_enabled)(partial(op, *args, **kwargs))
     return [partial(_call_and_copy, function, results)]
 
 
@@ -112,9 +116,7 @@ def bind(step: Bound) -> Calls:
 
 
 def _call_and_copy(call: Callable[[], Any], targets: list[Tensor | None]) -> None:
-    values = call()
-    values = values if isinstance(values, (list, tuple)) else [values]
-    for target, value in zip(targets, values, strict=True):
+    for target, value in zip(targets, as_sequence(call()), strict=True):
         if target is not None:
             target.copy_(value)
 

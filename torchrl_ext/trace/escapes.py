@@ -7,7 +7,6 @@ account for every tensor that it is given, at any depth.
 
 from collections.abc import Callable, Sequence
 from inspect import isfunction
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchrl_ext.host.operators import CONVERT, READ_VERSION, Named, storage_beneath
 from torchrl_ext.trace.nested import tensors_in
-
-if TYPE_CHECKING:
-    from torchrl_ext.trace.recorder import Operation, Recorder
+from torchrl_ext.trace.record import Operation, Record
 
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # Their own calls say more than they do: attention ignores a mask that it knows to be causal.
@@ -45,13 +42,13 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Escapes(TorchFunctionMode):
-    """While it is on, it has ``recorder`` refuse the call if a tensor escapes through a function.
+    """While it is on, it has ``record`` refuse the call if a tensor escapes through a function.
 
     A tensor is accounted for if a recorded operator reads it, or if the function hands it back.
     """
 
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     def __torch_function__(
         self,
@@ -60,20 +57,20 @@ class Escapes(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Named | None = None,
     ) -> object:
-        recorder, kwargs = self._recorder, kwargs or {}
+        record, kwargs = self._record, kwargs or {}
         if func in _WRITTEN_IN_PYTHON and _REDISPATCH:
             with self:
                 return _REDISPATCH(func, types, args, kwargs)
-        if recorder.paused or recorder.problem or _reads_no_numbers(func, args):
+        if record.paused or record.problem or _reads_no_numbers(func, args):
             return func(*args, **kwargs)
-        first_step = len(recorder.steps)
+        first_step = len(record.steps)
         read_args = args[1:] if func in _READ_THE_FORM_OF_SELF else args
         given = _storages([read_args, kwargs])
-        recorder.only_checking = _only_checks_its_range(func, args, kwargs)
+        record.only_validating = _only_validates(func, args, kwargs)
         result = func(*args, **kwargs)
-        recorder.only_checking = False
-        if func in _WRITE_UNSEEN or _unaccounted(given, recorder.steps[first_step:], result):
-            recorder.refuse(
+        record.only_validating = False
+        if func in _WRITE_UNSEEN or _unaccounted(given, record.steps[first_step:], result):
+            record.refuse(
                 f"it uses {_name_of(func)}",
                 "That takes a tensor past torch's operators. Keep its numbers in tensors, and join "
                 "tensors with torch.stack",
@@ -81,7 +78,7 @@ class Escapes(TorchFunctionMode):
         return result
 
 
-def _only_checks_its_range(func: object, args: Sequence[object], kwargs: Named) -> bool:
+def _only_validates(func: object, args: Sequence[object], kwargs: Named) -> bool:
     """Given the number of classes, ``one_hot`` reads its indices only to validate them."""
     if func is not nn.functional.one_hot:
         return False
@@ -97,7 +94,7 @@ def _reads_no_numbers(func: Callable[..., object], args: Sequence[object]) -> bo
     return func != READ_VERSION if is_property else func in _READ_THE_FORM
 
 
-def _unaccounted(given: dict[int, object], steps: Sequence["Operation"], result: object) -> bool:
+def _unaccounted(given: dict[int, object], steps: Sequence[Operation], result: object) -> bool:
     """Whether some memory that a function had was neither read by an operator nor handed back."""
     # A conversion passes the duty on: tolist() copies to the CPU, and then reads the copy.
     copies = [step.made[0].storage for step in steps if step.op is CONVERT.default]

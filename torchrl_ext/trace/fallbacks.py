@@ -1,26 +1,40 @@
 """Steps of a tape that call Python: for code with fixed shapes outside and changing ones within.
 
-``Recorder.as_one_step`` records such a function as two steps, its forward and its backward pass.
+``as_one_step`` records such a function as two steps, its forward and its backward pass.
 ``recurrent`` uses that for recurrent layers.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-OptionalTensors = Sequence[Tensor | None]
+from torchrl_ext.trace.nested import map_nested
+from torchrl_ext.trace.record import OptionalTensors, PythonFallback, Record
 
 
-class PythonFallback(NamedTuple):
-    """Takes the place of an operator. It draws no random numbers, and changes no argument."""
+def as_one_step(
+    record: Record, function: Callable[..., list[Tensor]], *inputs: Tensor
+) -> list[Tensor]:
+    """Return ``function(*inputs)``. A replay of ``record`` calls it and its backward pass again."""
+    requires_grad = [tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
+    part = _Differentiable(function, requires_grad)
+    return list(_Bridge.apply(partial(_run_and_note, record), part, *inputs))
 
-    function: Callable[..., OptionalTensors]
-    tags: tuple[()] = ()
+
+def _run_and_note(
+    record: Record, function: Callable[..., OptionalTensors], args: OptionalTensors
+) -> OptionalTensors:
+    record.paused = True
+    results = map_nested(Tensor, Tensor.clone, function(*args))  # a step's results are new memory
+    record.paused = False
+    record.add(PythonFallback(function), args, {}, results)
+    return results
 
 
-class Differentiable:
+class _Differentiable:
     """Keeps the autograd graph of ``function`` from a tape's forward step to its backward one.
 
     Args:
@@ -64,36 +78,36 @@ class Differentiable:
     ) -> OptionalTensors:
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
         used, given = zip(*pairs, strict=True)
-        wanted = [n for n, is_wanted in enumerate(self._requires_grad) if is_wanted]
+        wanted = [index for index, is_wanted in enumerate(self._requires_grad) if is_wanted]
         found = torch.autograd.grad(
             used,
-            [inputs[n] for n in wanted],
+            [inputs[index] for index in wanted],
             given,
             retain_graph=True,
             create_graph=create_graph,
             materialize_grads=True,
         )
         by_input = dict(zip(wanted, found, strict=True))
-        return [by_input.get(n) for n in range(len(inputs))]
+        return [by_input.get(index) for index in range(len(inputs))]
 
 
-class Bridge(torch.autograd.Function):
-    """Joins the two steps of a ``Differentiable`` to the graph of the call that is being recorded.
+class _Bridge(torch.autograd.Function):
+    """Joins the two steps of a ``_Differentiable`` to the graph of the call that is recorded.
 
-    ``record(function, arguments)`` calls a function and notes it as one step.
+    ``run(function, arguments)`` calls a function and notes it as one step.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, record: Callable[..., OptionalTensors], part: Differentiable, *inputs: Tensor
+        ctx: Any, run: Callable[..., OptionalTensors], part: _Differentiable, *inputs: Tensor
     ) -> OptionalTensors:
         ctx.set_materialize_grads(False)
-        ctx.record, ctx.part = record, part
+        ctx.run, ctx.part = run, part
         ctx.save_for_backward(*inputs)
-        return tuple(record(part.forward, inputs))
+        return tuple(run(part.forward, inputs))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> OptionalTensors:
         if torch.is_grad_enabled():
             return None, None, *ctx.part.backward_with_graph(ctx.saved_tensors, gradients)
-        return None, None, *ctx.record(ctx.part.backward, gradients)
+        return None, None, *ctx.run(ctx.part.backward, gradients)

@@ -1,7 +1,7 @@
 """Walk the arguments and results of an operator, which may be nested in lists and dicts."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,3 +23,8 @@ def tensors_in(value: object) -> list[Tensor]:
     tensors: list[Tensor] = []
     map_nested(Tensor, tensors.append, value)
     return tensors
+
+
+def as_sequence(result: object) -> Sequence[Any]:
+    """What an operator has returned, as a sequence even if that is one value."""
+    return result if isinstance(result, (list, tuple)) else [result]

@@ -11,22 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from torchrl_ext.host.operators import aten
-from torchrl_ext.trace.binding import draws
-from torchrl_ext.trace.fallbacks import PythonFallback
-from torchrl_ext.trace.recorder import Operation, TensorRef, memory_of
-
-
-class Uses:
-    """The tensors that some steps read, make and change in place."""
-
-    def __init__(self, steps: Iterable[Operation]) -> None:
-        self.reads: list[TensorRef] = []
-        self.made: list[TensorRef] = []
-        self.changes: list[TensorRef] = []
-        for step in steps:
-            self.reads += step.reads
-            self.made += step.made
-            self.changes += step.changes
+from torchrl_ext.trace.record import Operation, PythonFallback, TensorRef, Uses, draws, memory_of
 
 
 def without_dead_steps(steps: list[Operation], outputs: set[int]) -> list[Operation]:

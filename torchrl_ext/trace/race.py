@@ -6,7 +6,7 @@ decides a result.
 
 from dataclasses import dataclass, field
 
-from torchrl_ext.trace.recording import Recording
+from torchrl_ext.trace.checks import CheckedTape
 from torchrl_ext.trace.state import PythonState
 
 # A replay saves several microseconds on each operation, in which this much memory can be read.
@@ -38,17 +38,17 @@ class Race:
         return min(self.replayed) > NOISE * min(self.eager)
 
 
-def race_for(recording: Recording, state: PythonState, saves_arithmetic: bool) -> Race | None:
-    """A race for the first recording of a call, or None if its tape is sure to win.
+def race_for(checked: CheckedTape, state: PythonState, saves_arithmetic: bool) -> Race | None:
+    """A race for the first tape of a call, or None if that is sure to win.
 
     Args:
-        recording: That recording.
+        checked: That tape.
         state: The Python state that is watched before each replay.
         saves_arithmetic: Whether the tape does the work on its large tensors more quickly.
     """
-    tape_bytes = recording.tape.bytes
+    tape_bytes = checked.tape.bytes
     cost = state.cost + (0 if saves_arithmetic else tape_bytes)
-    if cost <= BYTES_SAVED_PER_CALL + BYTES_SAVED_PER_STEP * recording.steps:
+    if cost <= BYTES_SAVED_PER_CALL + BYTES_SAVED_PER_STEP * checked.steps:
         return None
     cause = "whose time goes into arithmetic"
     if state.cost > tape_bytes:

@@ -25,7 +25,7 @@ from torchrl_ext.host.modules import is_compiled, members_of
 from torchrl_ext.host.steps import NOT_IN_A_STEP, only_computes
 from torchrl_ext.host.tensordicts import entries_of
 from torchrl_ext.trace import kinds
-from torchrl_ext.trace.recorder import Untraceable
+from torchrl_ext.trace.record import Untraceable
 
 Member = TypeVar("Member")
 

@@ -8,7 +8,9 @@ outside, and which each replay calls as Python.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeGuard
+from functools import partial
+from itertools import chain
+from typing import TypeGuard, cast
 
 import numpy as np
 import torch
@@ -19,85 +21,88 @@ from torchrl.modules import GRUModule
 from torchrl_ext.common.origins import overridden
 from torchrl_ext.host.fingerprints import can_bypass
 from torchrl_ext.host.modules import RECURRENT_METHODS, module_hooks
-from torchrl_ext.trace.recorder import Recorder
+from torchrl_ext.trace.fallbacks import as_one_step
+from torchrl_ext.trace.record import Record
+
+# How far our results may be from TorchRL's. Packed and padded sequences take other kernels.
+_RTOL, _ATOL = 1e-3, 1e-4
 
 
 @contextmanager
-def recorded_whole(modules: Sequence[object], recorder: Recorder) -> Iterator[None]:
-    """Within it, ``recorder`` takes each known recurrent layer among ``modules`` as one step."""
+def recorded_whole(modules: Sequence[object], record: Record) -> Iterator[None]:
+    """Within it, ``record`` takes each known recurrent layer among ``modules`` as one step."""
     with ExitStack() as hooks:
         for module in filter(_is_known, modules):
-            interception = _Interception(recorder)
+            interception = _Interception(record)
             hooks.enter_context(module.register_forward_pre_hook(interception.before))
             hooks.enter_context(module.register_forward_hook(interception.after))
         yield
 
 
 def _layer(module: nn.Module) -> nn.RNNBase:
-    return module.get_submodule("gru" if type(module) is GRUModule else "lstm")  # type: ignore[return-value]
+    return cast(nn.RNNBase, module.gru if type(module) is GRUModule else module.lstm)
 
 
-def _is_known(module: object) -> TypeGuard[nn.Module]:
+def _is_known(value: object) -> TypeGuard[nn.Module]:
     """Whether it is TorchRL's own recurrent module, with settings that ``_run_segments`` has."""
-    if type(module) not in RECURRENT_METHODS or not isinstance(module, nn.Module):
+    if type(value) not in RECURRENT_METHODS:
         return False
+    module = cast(nn.Module, value)
     layer = _layer(module)
     return (
         type(layer) in (nn.GRU, nn.LSTM)
         and module.recurrent_backend in ("auto", "pad")
         and not (layer.dropout or layer.bidirectional or layer.proj_size)
-        and not module_hooks(module)
+        and not (module_hooks(module) or module_hooks(layer))
         and can_bypass(module, *RECURRENT_METHODS[type(module)])
-        and not (overridden(layer, "forward") or module_hooks(layer))
+        and not overridden(layer, "forward")
     )
 
 
 class _Interception:
     """The hooks around one module. It runs off the record on a copy, only to check our results."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, record: Record) -> None:
+        self._record = record
         self._data: TensorDictBase | None = None
 
     def before(self, module: GRUModule, args: tuple[object, ...]) -> TensorDictBase | None:
         data, *_ = *args, None
         if not (module.recurrent_mode and isinstance(data, TensorDictBase) and data.ndim):
             return None  # a single step has fixed shapes
-        self._data, self._recorder.paused = data, True
+        self._data, self._record.paused = data, True
         return data.copy()
 
     def after(self, module: GRUModule, args: object, expected: TensorDictBase) -> TensorDictBase:
-        data, self._data, self._recorder.paused = self._data, None, False
+        data, self._data, self._record.paused = self._data, None, False
         if data is None:
             return expected
-        for key, value in zip(module.out_keys, self._as_one_step(module, data), strict=False):
+        keys = module.out_keys
+        for key, value in zip(keys, self._as_one_step(module, data), strict=False):
             data.set(key, value.reshape(expected.get(key).shape))
-        self._recorder.paused = True
-        # Loosely, since packed and padded sequences take other kernels.
-        if not all(torch.allclose(data[key], expected[key], 1e-3, 1e-4) for key in module.out_keys):
-            self._recorder.problem = f"its {type(module).__name__} computes in an unknown way"
+        self._record.paused = True
+        if not all(torch.allclose(data[key], expected[key], _RTOL, _ATOL) for key in keys):
+            self._record.problem = f"its {type(module).__name__} computes in an unknown way"
             data.update(expected)
-        self._recorder.paused = False
+        self._record.paused = False
         return data
 
     def _as_one_step(self, module: GRUModule, data: TensorDictBase) -> list[Tensor]:
         layer, rows = _layer(module), data.numel()
-        state_count = 2 if isinstance(layer, nn.LSTM) else 1
+        state_count = len(module.out_keys) - 1  # all but the output
         state_shape = rows, layer.num_layers, layer.hidden_size
         inputs = data.get(module.in_keys[0]).reshape(rows, -1)
-        states = []
-        for key in module.in_keys[1 : 1 + state_count]:
-            state = data.get(key, None)
-            states.append(
-                inputs.new_zeros(state_shape) if state is None else state.reshape(state_shape)
-            )
-        params = [param for level in layer.all_weights for param in level]
+        states = [
+            data.get(key, inputs.new_zeros(state_shape)).reshape(state_shape)
+            for key in module.in_keys[1 : 1 + state_count]
+        ]
+        params = chain.from_iterable(layer.all_weights)
         starts = data["is_init"].reshape(-1, data.shape[-1])
 
         def run(starts: Tensor, inputs: Tensor, *rest: Tensor) -> list[Tensor]:
             return _run_segments(layer, starts, inputs, rest[:state_count], rest[state_count:])
 
-        return self._recorder.as_one_step(run, starts, inputs, *states, *params)
+        return as_one_step(self._record, run, starts, inputs, *states, *params)
 
 
 def _run_segments(
@@ -138,12 +143,12 @@ def _run_segments(
     initial = [state.index_select(0, first_rows).transpose(0, 1).contiguous() for state in states]
     packed = inputs.index_select(0, index(packed_rows))
     batch_sizes = torch.from_numpy(is_running.sum(1))
-    is_lstm = isinstance(layer, nn.LSTM)
-    kernel: Callable[..., Sequence[Tensor]] = torch.lstm if is_lstm else torch.gru
+    kernel: Callable[..., Sequence[Tensor]]
+    if isinstance(layer, nn.LSTM):
+        kernel = partial(torch.lstm, packed, batch_sizes, initial)
+    else:
+        kernel = partial(torch.gru, packed, batch_sizes, *initial)
     outputs, *finals = kernel(
-        packed,
-        batch_sizes,
-        initial if is_lstm else initial[0],
         list(params),
         has_biases=layer.bias,
         num_layers=layer.num_layers,

@@ -24,7 +24,7 @@ from torchrl_ext.host.operators import Layouts, default_device
 from torchrl_ext.host.tensordicts import entries_of
 from torchrl_ext.trace.kinds import PLAIN
 from torchrl_ext.trace.reachable import ReachableState
-from torchrl_ext.trace.recorder import Untraceable
+from torchrl_ext.trace.record import Untraceable
 
 BYTES_PER_VALUE = 256  # looking at one value takes about as long as comparing this many bytes
 PASSES_OVER_AN_ARRAY = 3  # it is copied twice, and then compared

@@ -6,7 +6,7 @@ A tape knows nothing of Python state, or of when it is valid: ``traced`` decides
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,35 +16,48 @@ from torchrl_ext.common.devices import CPU, Graph, has_graphs
 from torchrl_ext.common.findings import warn
 from torchrl_ext.common.trials import fault_of
 from torchrl_ext.host.operators import READ_SCALAR, InferenceMode, aten
-from torchrl_ext.trace.binding import Bound, bind, bind_plainly, draws, simplified
-from torchrl_ext.trace.fallbacks import PythonFallback
+from torchrl_ext.trace.binding import Bound, Step, bind, bind_plainly, simplified
 from torchrl_ext.trace.nested import map_nested
-from torchrl_ext.trace.plan import Uses, allocate, without_constants, without_dead_steps
-from torchrl_ext.trace.recorder import (
+from torchrl_ext.trace.plan import allocate, without_constants, without_dead_steps
+from torchrl_ext.trace.record import (
     GUARDS,
     Operation,
-    Recorder,
+    PythonFallback,
+    Record,
     TensorRef,
     Untraceable,
+    Uses,
+    draws,
     memory_of,
 )
-from torchrl_ext.trace.trial import Calls, Snapshot, fault_against, is_repeated, is_same, run
+from torchrl_ext.trace.trial import (
+    Calls,
+    Snapshot,
+    calls_of,
+    fault_against,
+    is_repeated,
+    is_same,
+    run,
+)
 
-if TYPE_CHECKING:
-    from torchrl_ext.trace.native.program import Program
-
+Tensors = dict[Any, Tensor]
+"""By names of any hashable kind."""
 Values = Sequence[Tensor | np.ndarray]
 """The inputs of a replay: all tensors, or all arrays, which are quicker to copy."""
 
 MIN_CALLS_IN_A_GRAPH = 3  # fewer kernels launch as quickly by themselves
 
 
-class Step(NamedTuple):
-    """An operation, the calls with which torch does it, and the GPU whose graph can hold it."""
+class MachineCode(Protocol):
+    """What a tape uses of ``native.program.Program``. To import that is to load LLVM."""
 
-    bound: Bound
+    is_exact: bool
+    is_tried: bool
     calls: Calls
-    graph_device: torch.device | None = None
+
+    def is_valid(self) -> bool: ...
+
+    def compare_with_torch(self) -> str | None: ...
 
 
 class _Diverged(Exception):
@@ -58,13 +71,14 @@ class Tape:
     call that has given the operator's own result.
 
     Args:
-        recorder: The record of the call.
+        record: That of the call.
         inputs: The tensors that it was given, each on memory of its own.
         outputs: What it returned, by name.
 
     Attributes:
         outputs: By name. It is the same dict with the same tensors after each replay.
         path: What its guards have to be.
+        written_inputs: The tape's copy of each input that the call changes in place, by position.
         changed: The tensors that it writes to, other than its inputs and its own.
         draws: Whether it draws random numbers.
         devices: Where its tensors are.
@@ -74,42 +88,49 @@ class Tape:
         Untraceable: If it cannot repeat the recording.
     """
 
-    def __init__(
-        self, recorder: Recorder, inputs: list[TensorRef], outputs: dict[Any, Tensor]
-    ) -> None:
+    def __init__(self, record: Record, inputs: list[TensorRef], outputs: Tensors) -> None:
         returned = map_nested(Tensor, TensorRef, outputs)
-        results, recorded = list(returned.values()), Uses(recorder.steps)
-        kept, made, given = memory_of(results), memory_of(recorded.made), memory_of(inputs)
-        steps = without_dead_steps(recorder.steps, kept)
-        steps, self._constants = without_constants(steps, kept | memory_of(recorded.changes))
+        results = list(returned.values())
+        recorded = Uses(record.steps)
+        handed_out, given, made = memory_of(results), memory_of(inputs), memory_of(recorded.made)
+
+        # Choose the steps to repeat.
+        steps = without_dead_steps(record.steps, handed_out)
+        steps, self._constants = without_constants(steps, handed_out | memory_of(recorded.changes))
         uses = Uses(steps)
         if fault_of(lambda: all(map(_has_memory, results + uses.reads + recorded.changes))):
             raise Untraceable(
                 "it uses a tensor that is not plain memory, such as a quantized one or the "
                 "gradient of sgn"
             )
-        read, overwritten = memory_of(results + uses.reads), memory_of(uses.changes)
-        read_inputs = {n: ref for n, ref in enumerate(inputs) if ref.memory in read}
-        self._storages = allocate(steps, read_inputs.values(), kept | given)
-        self._inputs = [(n, self._tensor(ref)) for n, ref in read_inputs.items()]
-        self._written = [(n, held) for n, held in self._inputs if inputs[n].memory in overwritten]
-        self.outputs = map_nested(TensorRef, self._tensor, returned)
-        self.path = recorder.guards
+        self.path = record.guards
         self.devices = _devices_of(uses.reads + uses.made)
-        self.bytes = sum(storage.nbytes() for storage in set(self._storages.values()))
         self.changed, self.draws = _side_effects(steps, made | given)
 
+        # Give them memory. An input that nothing reads gets none, and is never copied.
+        read, overwritten = memory_of(results + uses.reads), memory_of(uses.changes)
+        needed = {index: ref for index, ref in enumerate(inputs) if ref.memory in read}
+        self._storages = allocate(steps, needed.values(), handed_out | given)
+        self._inputs: dict[int, Tensor] = map_nested(TensorRef, self._tensor, needed)
+        self.outputs: Tensors = map_nested(TensorRef, self._tensor, returned)
+        self.written_inputs = {
+            index: self._inputs[index] for index, ref in needed.items() if ref.memory in overwritten
+        }
+        self.bytes = sum(storage.nbytes() for storage in set(self._storages.values()))
+
+        # Bind them to that memory.
         self._steps: list[Step] = []
         effects = [ref for ref in uses.changes if ref.memory not in made]
-        self._rehearse(recorder.steps, steps, inputs, results + effects)
-        self._calls = _calls_of(self._steps)
-        self._program: Program | None = None
+        self._rehearse(record.steps, steps, inputs, results + effects)
+        self._calls = calls_of(self._steps)
+        self._program: MachineCode | None = None
         self._may_compile = self.devices == {CPU}
 
         # Only the steps before the last guard can have run when one fails.
-        last_guard = max((n for n, step in enumerate(steps) if step.op in GUARDS), default=0)
+        guards = [index for index, step in enumerate(steps) if step.op in GUARDS]
+        at_risk = _side_effects(steps[: max(guards, default=0)], made | given)
         with InferenceMode(True):
-            self._at_risk = self._snapshot(*_side_effects(steps[:last_guard], made | given))
+            self._at_risk = self._snapshot(*at_risk)
 
     @property
     def trains_a_convolution(self) -> bool:
@@ -126,7 +147,7 @@ class Tape:
         """
         captured: Calls = []
         for device, steps in groupby(self._steps, lambda step: step.graph_device):
-            calls = _calls_of(steps)
+            calls = calls_of(steps)
             if device is not None and len(calls) >= MIN_CALLS_IN_A_GRAPH:
                 calls = [Graph(device, calls)]
             captured += calls
@@ -144,7 +165,7 @@ class Tape:
 
             handed_out = {output.untyped_storage() for output in self.outputs.values()}
             private = set(self._storages.values()) - handed_out
-            self._program = Program([step[:2] for step in self._steps], exact, private)
+            self._program = Program(self._steps, exact, private)
             return True
 
         if self._may_compile:
@@ -169,7 +190,7 @@ class Tape:
                 for index, array in self._input_arrays:
                     array[...] = inputs[index]
             else:
-                for index, held in self._inputs:
+                for index, held in self._inputs.items():
                     held.copy_(inputs[index])  # type: ignore[arg-type]
             calls, program = self._calls, self._program
             if program is not None and (program.is_exact or not exact) and program.is_valid():
@@ -186,7 +207,7 @@ class Tape:
 
     def commit(self, inputs: Values) -> None:
         """After a replay, give ``inputs`` the changes that the call makes to them in place."""
-        for index, held in self._written:
+        for index, held in self.written_inputs.items():
             as_tensor(inputs[index]).copy_(held)
 
     def snapshot(self) -> Snapshot:
@@ -198,7 +219,7 @@ class Tape:
 
     @cached_property
     def _input_arrays(self) -> list[tuple[int, np.ndarray]]:
-        return [(index, held.numpy()) for index, held in self._inputs]
+        return [(index, held.numpy()) for index, held in self._inputs.items()]
 
     def _try_machine_code(self) -> None:
         """Make one replay with torch, and take up the machine code if it does the same."""
@@ -246,24 +267,29 @@ class Tape:
 
     def _tried(self, step: Operation) -> list[Step]:
         """Run a step, and return the quick way to do it, or the plain way if that differs."""
-        device, quick = self._graph_device(step), list[Step]()
+        device = self._graph_device(step)
+        quick: list[Step] = []
 
         def bind_quickly() -> bool:
             quick.extend(Step(part, bind(part), device) for part in simplified(self._bound(step)))
             return True
 
         # Each way has tensors of its own on the same memory, since a faulty one may resize them.
-        bound, binding_fault = self._bound(step), fault_of(bind_quickly)
-        plain = bind_plainly(bound, step.is_grad_enabled)
-        if not (quick or binding_fault):
+        bound = self._bound(step)
+        plain = Step(bound, bind_plainly(bound, step.is_grad_enabled), device)
+        if fault_of(bind_quickly):
+            run(plain.calls)
+            return [plain]
+        if not quick:  # there is nothing to do, as for torch.empty
             return []
-        written = [self._tensor(ref) for ref in step.writes]
-        fault = fault_against(_calls_of(quick), plain, written, draws(step.op), is_same)
-        return [Step(bound, plain, device)] if binding_fault or fault else quick
+        written = map_nested(TensorRef, self._tensor, step.writes)
+        fault = fault_against(calls_of(quick), plain.calls, written, draws(step.op), is_same)
+        return [plain] if fault else quick
 
     def _guard(self, step: Operation, number: int) -> Step:
         """Check a guard, and return the step that does so in a replay."""
-        bound, earlier, expected = self._bound(step), self.path[:number], self.path[number]
+        bound = self._bound(step)
+        earlier, expected = self.path[:number], self.path[number]
         read: Callable[..., object] = Tensor.item if step.op is READ_SCALAR else torch.equal
         tensors = bound.args
 
@@ -277,16 +303,16 @@ class Tape:
 
     def _graph_device(self, step: Operation) -> torch.device | None:
         """The GPU whose graph can hold the step, if there is one."""
-        # A graph may freeze a constant number of the CPU's, such as ``torch.tensor(0.5)``.
-        devices = _devices_of(
-            ref
-            for ref in step.reads + step.made
-            if ref.storage.device != CPU or ref.window[1] or ref.memory not in self._constants
-        )
+        devices = _devices_of(ref for ref in step.reads + step.made if not self._is_a_number(ref))
         if len(devices) != 1 or isinstance(step.op, PythonFallback):
             return None
         [device] = devices
         return device if has_graphs(device) else None
+
+    def _is_a_number(self, ref: TensorRef) -> bool:
+        """Whether it is a constant such as ``torch.tensor(0.5)``, which a graph may freeze."""
+        _, shape, _ = ref.window
+        return ref.storage.device == CPU and not shape and ref.memory in self._constants
 
     def _fill(self, refs: list[TensorRef], values: list[Tensor]) -> None:
         for ref, value in zip(refs, values, strict=False):
@@ -304,10 +330,6 @@ class Tape:
 def as_tensor(value: Tensor | np.ndarray) -> Tensor:
     """A tensor on the same memory. ``torch.as_tensor`` would move it to the default device."""
     return value if isinstance(value, Tensor) else torch.from_numpy(value)
-
-
-def _calls_of(steps: Iterable[Step]) -> Calls:
-    return [call for step in steps for call in step.calls]
 
 
 def _devices_of(refs: Iterable[TensorRef]) -> set[torch.device]:

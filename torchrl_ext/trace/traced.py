@@ -2,39 +2,42 @@
 
 This is the package's entry point. ``Traced`` decides for each call whether to replay a tape, to
 record a new one, to check one against the eager call, or to run eagerly.
+
+Recordings, changes of state and replays that fail are paid from a *retrace budget*, to which each
+good replay adds. Once it is spent, all calls run eagerly.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from operator import attrgetter
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_ext.common.devices import CPU, ambient_autocast, random_state, warn_of_no_graph
+from torchrl_ext.common.devices import ambient_autocast, random_state, warn_of_no_graph
 from torchrl_ext.common.findings import warn
-from torchrl_ext.trace.nested import map_nested
-from torchrl_ext.trace.plan import Uses
-from torchrl_ext.trace.race import Race, race_for
-from torchrl_ext.trace.recorder import MAX_BYTES, Recorder, TensorRef, Untraceable, memory_of
-from torchrl_ext.trace.recording import (
-    RecordedCall,
-    Recording,
-    Tensors,
-    comparable,
+from torchrl_ext.trace.calls import (
+    ENTANGLED,
+    Call,
+    Inputs,
+    drop_gradients,
+    is_entangled,
     other_generators,
+    record_call,
+    refuse_inputs,
+    refuse_side_effects,
+    tensors_of,
 )
-from torchrl_ext.trace.recurrent import recorded_whole
+from torchrl_ext.trace.checks import CheckedTape
+from torchrl_ext.trace.nested import map_nested
+from torchrl_ext.trace.race import Race, race_for
+from torchrl_ext.trace.record import MAX_BYTES, Untraceable
 from torchrl_ext.trace.state import PythonState, global_modes
-from torchrl_ext.trace.tape import Tape, Values, as_tensor
-from torchrl_ext.trace.trial import Snapshot, is_same
-
-Inputs = Mapping[Any, Tensor | np.ndarray]
-Call = Callable[[Any], Tensors]
+from torchrl_ext.trace.tape import Tape, Tensors, Values, as_tensor
+from torchrl_ext.trace.trial import Snapshot
 
 # How many paths through a call get a tape, for one shape of its inputs.
 MAX_BRANCHES = 4
@@ -49,16 +52,15 @@ LARGE_TAPE_BYTES, COMPILE_LARGE_AT = 2**21, 16
 RETRACE_BUDGET, MAX_BUDGET = 100, 1000
 # Recording a call and trying its tape takes about as long as 30 replays save.
 COST_OF_RECORDING, GAIN_OF_A_REPLAY = 10, 1 / 3
+# A miss is a call that none of the tapes for its shapes can make.
 COST_OF_A_NEW_SHAPE, COST_OF_A_CHANGE, COST_OF_A_MISS = 0.25, 1, 2
+# A further shape or path gets a tape only while this much is left.
+BUDGET_FOR_A_TAPE = 2 * COST_OF_RECORDING
 # A draw outside torch may have been another thread's, so the call gets a few tries.
 COST_OF_A_FOREIGN_DRAW = RETRACE_BUDGET / 4
 
 _TENSOR_FORM = attrgetter("shape", "dtype", "requires_grad")
 _ARRAY_FORM = attrgetter("shape", "dtype")
-_ENTANGLED = (
-    "it changes an input in place that is not contiguous, or shares its memory with another. "
-    "Clone that input first"
-)
 
 
 class Traced:
@@ -96,15 +98,17 @@ class Traced:
         self.calls = 0
         self._state: PythonState | None = None
         self._settings: object = None
-        self._recordings: dict[Hashable, list[Recording]] = {}
+        self._by_shape: dict[Hashable, list[CheckedTape]] = {}
         """By the inputs' shapes, one for each path through the call, the latest used first."""
         self._sightings: Counter[Hashable] = Counter()
         self._budget = float(RETRACE_BUDGET)
         self._first_replayed = 0
+        """The first call whose results came from a tape, counting from 1."""
         self._was_replayed = False
         """Whether the latest call ran none of the module's Python."""
         self._race: Race | None = None
         self._is_exact = True
+        """Whether machine code has to give torch's bits."""
         self._warned: set[str] = set()
         self._last_change: Callable[[], str] = lambda: "a setting or a global mode"
 
@@ -178,32 +182,44 @@ class Traced:
         values = list(inputs.values())
         form = _ARRAY_FORM if values and type(values[0]) is np.ndarray else _TENSOR_FORM
         shape = (*inputs, *map(form, values))
-        recordings = self._recordings.get(shape)
-        if recordings is None:
+        candidates = self._by_shape.get(shape)
+        if candidates is None:
             return self._meet(shape, call, inputs)
-        path: list[object] = []  # what the guards are on these inputs, as far as that is known
-        for recording in recordings:
-            tape = recording.tape
+        # Each replay that fails shows more of what the guards are on these inputs.
+        path: list[object] = []
+        for checked in candidates:
+            tape = checked.tape
             if tape.path[: len(path)] != path:
                 continue
-            if recording.written_inputs and _is_entangled(values, recording.written_inputs):
-                self._spend(COST_OF_A_MISS, _ENTANGLED)
+            if tape.written_inputs and is_entangled(values, tape.written_inputs):
+                self._spend(COST_OF_A_MISS, ENTANGLED)
                 return call(inputs)
-            if recording.replays + 1 == recording.compile_at:
+            if checked.replays + 1 == checked.compile_at:
                 tape.compile(self._is_exact)
-            before = tape.snapshot() if recording.is_due(values) else None
-            path = tape.replay(values) if before is None else _replay_exactly(tape, values, before)
+            if checked.is_due(values):
+                before = tape.snapshot()
+                path = _replay_exactly(tape, values, before)
+            else:
+                before, path = None, tape.replay(values)
             if path is tape.path:
-                if recording is not recordings[0]:
-                    recordings.remove(recording)
-                    recordings.insert(0, recording)
-                recording.replays += 1
+                if checked is not candidates[0]:
+                    candidates.remove(checked)
+                    candidates.insert(0, checked)
+                checked.replays += 1
                 if before is None:
-                    return self._accept(recording, values)
-                return self._check(recording, before, call, inputs)
-            place = "".join(recording.places[len(path) - 1 : len(path)])
-        is_branch = type(path[-1]) is bool
-        if is_branch and len(recordings) < MAX_BRANCHES and self._can_afford_a_tape():
+                    return self._accept(checked, values)
+                return self._check(checked, before, call, inputs)
+            place = "".join(
+                checked.places[len(path) - 1 : len(path)]
+            )  # of the failed guard, if any
+        return self._miss(shape, call, inputs, path[-1], place)
+
+    def _miss(
+        self, shape: Hashable, call: Call, inputs: Inputs, guard: object, place: str
+    ) -> Tensors:
+        """Make a call whose guard at ``place`` fits no tape, and record it if that is an ``if``."""
+        is_branch = type(guard) is bool
+        if is_branch and len(self._by_shape[shape]) < MAX_BRANCHES and self._can_afford_a_tape():
             return self._record(shape, call, inputs)
         self._spend(
             COST_OF_A_MISS,
@@ -212,15 +228,15 @@ class Traced:
         )
         return call(inputs)
 
-    def _accept(self, recording: Recording, values: Values) -> Tensors:
+    def _accept(self, checked: CheckedTape, values: Values) -> Tensors:
         """Hand out the results of a replay."""
-        if recording.first_unchecked is None:
-            recording.first_unchecked = self.calls
+        if checked.first_unchecked is None:
+            checked.first_unchecked = self.calls
             self._first_replayed = self._first_replayed or self.calls
         self._was_replayed = True
         self._budget += GAIN_OF_A_REPLAY
-        recording.tape.commit(values)
-        return recording.tape.outputs
+        checked.tape.commit(values)
+        return checked.tape.outputs
 
     def _meet(self, shape: Hashable, call: Call, inputs: Inputs) -> Tensors:
         """Make a call whose shapes have no tape, and record it if they seem to recur."""
@@ -252,22 +268,19 @@ class Traced:
 
     def _record(self, shape: Hashable, call: Call, inputs: Inputs) -> Tensors:
         """Make the call eagerly, and keep a tape of it if it can be repeated."""
-        tensors = [as_tensor(value) for value in inputs.values()]
         try:
-            if any(tensor.requires_grad for tensor in tensors):
-                raise Untraceable("its input carries a gradient. Detach it")
-            map_nested(Tensor, TensorRef, tensors)  # which refuses those that a tape cannot hold
+            refuse_inputs(inputs)
             roots = {self._root: self._module, "the optimizer's weights": tuple(self._trained)}
             state = self._state = self._state or PythonState(roots)
         except Untraceable as problem:
             self._give_up(str(problem))
             return call(inputs)
         generators = other_generators()
-        recorded = self._call_on_record(call, inputs, state)
+        recorded = record_call(call, inputs, state, self._trained)
         try:
-            self._refuse_side_effects(recorded.recorder, state)
+            refuse_side_effects(recorded.record, state, self._trained)
             if generators == other_generators():
-                self._adopt(shape, Recording(recorded, state), state, tensors)
+                self._adopt(shape, CheckedTape(recorded, state), state, inputs)
             else:
                 reason = "it draws random numbers outside torch. Use torch.rand and its like"
                 self._spend(COST_OF_A_FOREIGN_DRAW, reason)
@@ -275,92 +288,49 @@ class Traced:
             self._give_up(str(problem))
         return recorded.outputs
 
-    def _call_on_record(self, call: Call, inputs: Inputs, state: PythonState) -> RecordedCall:
-        """Make the call under a recorder, with all the effects that it has without one."""
-        given = [as_tensor(value) for value in inputs.values()]
-        # The tape tells inputs by their memory, so each needs its own.
-        copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
-        refs, watched = map_nested(Tensor, TensorRef, copies), comparable(state).values()
-        before = Snapshot(watched, {CPU, *(tensor.device for tensor in [*watched, *given])})
-        with Recorder() as recorder, recorded_whole(state.objects, recorder):
-            outputs = call(dict(zip(inputs, copies, strict=True)))
-        written = memory_of(Uses(recorder.steps).changes)
-        changed = [
-            index
-            for index, (new, old) in enumerate(zip(copies, given, strict=True))
-            # A write may be undone within the call, or be made where the recorder cannot see it.
-            if new.shape == old.shape and (refs[index].memory in written or not is_same(new, old))
-        ]
-        if _is_entangled(given, changed):  # the copies have made it another call
-            before.restore()
-            self._drop_gradients()
-            recorder.problem = _ENTANGLED
-            return RecordedCall(recorder, refs, call(inputs))
-        for index in changed:
-            given[index].copy_(copies[index])
-        return RecordedCall(recorder, refs, outputs)
-
-    def _refuse_side_effects(self, recorder: Recorder, state: PythonState) -> None:
-        """Raise ``Untraceable`` if the recorded call has done what a tape could not do again."""
-        if recorder.problem is not None:
-            raise Untraceable(recorder.problem)
-        if not state.unchanged():
-            raise Untraceable(
-                f"each call changes its Python attributes, such as {state.what_changed()}. "
-                "Change a buffer in place instead"
-            )
-        known = {id(param.untyped_storage()) for param in (*self._trained, *state.trainable)}
-        others = [
-            recorder.differentiated[memory] for memory in recorder.differentiated.keys() - known
-        ]
-        if self._trained and any(not other.is_leaf or other.grad is not None for other in others):
-            raise Untraceable(
-                "gradients reach a tensor that the optimizer does not hold. Detach that tensor"
-            )
-
     def _adopt(
-        self, shape: Hashable, recording: Recording, state: PythonState, inputs: list[Tensor]
+        self, shape: Hashable, checked: CheckedTape, state: PythonState, inputs: Inputs
     ) -> None:
-        """Use a new recording from the next call on."""
+        """Use a new tape from the next call on."""
         is_update = bool(self._trained)
-        if not self._recordings:
-            saves_arithmetic = is_update and recording.tape.trains_a_convolution
-            self._race = race_for(recording, state, saves_arithmetic)
+        if not self._by_shape:
+            saves_arithmetic = is_update and checked.tape.trains_a_convolution
+            self._race = race_for(checked, state, saves_arithmetic)
             self._is_exact = self._race is not None or not is_update
             if saves_arithmetic:  # a few replays repay the compiling
-                recording.tape.compile(self._is_exact)
-        is_large = is_update and recording.tape.bytes >= LARGE_TAPE_BYTES
-        recording.compile_at = COMPILE_LARGE_AT if is_large else COMPILE_AT
+                checked.tape.compile(self._is_exact)
+        is_large = is_update and checked.tape.bytes >= LARGE_TAPE_BYTES
+        checked.compile_at = COMPILE_LARGE_AT if is_large else COMPILE_AT
         if not is_update:  # a minibatch is not in step with the episodes
-            recording.watch_flags(inputs)
-        self._recordings.setdefault(shape, []).insert(0, recording)
+            checked.watch_flags(tensors_of(inputs.values()))
+        self._by_shape.setdefault(shape, []).insert(0, checked)
         try:
             if self.captures:
-                recording.tape.capture()
+                checked.tape.capture()
         except RuntimeError as error:
             self.captures = False
             warn_of_no_graph(self._name, error)
         self._spend(COST_OF_RECORDING)
 
-    def _check(self, recording: Recording, before: Snapshot, call: Call, inputs: Inputs) -> Tensors:
+    def _check(self, checked: CheckedTape, before: Snapshot, call: Call, inputs: Inputs) -> Tensors:
         """Undo a replay, compare it with the eager call, and return the results of that."""
         assert self._state is not None
         # To put an equal tensor in an input's place, as recurrent modules may, is to leave it.
         given = {("set", key): as_tensor(value) for key, value in inputs.items()}
-        left, replayed = map_nested(Tensor, Tensor.clone, [given, recording.surroundings()])
-        recording.tape.commit(list(left.values()))
-        replayed |= left | recording.tape.outputs
+        left, replayed = map_nested(Tensor, Tensor.clone, [given, checked.surroundings()])
+        checked.tape.commit(list(left.values()))
+        replayed |= left | checked.tape.outputs
         before.restore()
-        if recording.is_recorded_again:
-            again = self._call_on_record(call, inputs, self._state)
+        if checked.is_recorded_again:
+            again = record_call(call, inputs, self._state, self._trained)
             results = again.outputs
         else:
             again, results = None, call(inputs)
-        eager = given | results | recording.surroundings()
-        difference = recording.judge(replayed, eager, list(inputs.values()), again)
+        eager = given | results | checked.surroundings()
+        difference = checked.judge(replayed, eager, list(inputs.values()), again)
         if difference is not None:
             self._fail(difference)
-        if recording.rounds_otherwise:  # or the clock would decide how the run rounds
+        if checked.rounds_otherwise:  # or the clock would decide how the run rounds
             self._race = None
         return results
 
@@ -373,12 +343,12 @@ class Traced:
         if not self._first_replayed:
             self._give_up(reason)
             return
-        starts = {recording.first_unchecked for recording in chain(*self._recordings.values())}
+        starts = {checked.first_unchecked for checked in chain(*self._by_shape.values())}
         first = min(filter(None, starts), default=self._first_replayed)
         unit, last = self._unit, self.calls - 1
         self._warned.add(reason)  # the error says it
         self._give_up(reason)
-        self._drop_gradients()
+        drop_gradients(self._trained)
         raise RuntimeError(
             f"{self._name} was traced wrongly: {reason}. Its {unit} {first} to {last} may be "
             f"wrong, and if the difference is rare, any from {self._first_replayed} on. Go back to "
@@ -387,11 +357,11 @@ class Traced:
         )
 
     def _tapes(self) -> list[Tape]:
-        return [recording.tape for recording in chain(*self._recordings.values())]
+        return [checked.tape for checked in chain(*self._by_shape.values())]
 
     def _can_afford_a_tape(self) -> bool:
         held = sum(tape.bytes for tape in self._tapes())
-        return held < MAX_BYTES and self._budget > 2 * COST_OF_RECORDING
+        return held < MAX_BYTES and self._budget > BUDGET_FOR_A_TAPE
 
     def _spend(self, cost: float, reason: str | None = None) -> None:
         """Take ``cost`` from the retrace budget, and give up for ``reason`` if none is left."""
@@ -403,7 +373,7 @@ class Traced:
 
     def _forget(self) -> None:
         self._state = self._race = None
-        self._recordings.clear()
+        self._by_shape.clear()
         self._sightings.clear()
 
     def _give_up(self, reason: str) -> None:
@@ -416,10 +386,6 @@ class Traced:
             self._warned.add(reason)
             warn(f"{self._name} runs eagerly, because {reason}.")
 
-    def _drop_gradients(self) -> None:
-        for param in self._trained:
-            param.grad = None
-
 
 def _replay_exactly(tape: Tape, values: Values, before: Snapshot) -> list[object]:
     """Replay for a check. An error counts as a failed guard: the eager call says what is wrong."""
@@ -428,16 +394,3 @@ def _replay_exactly(tape: Tape, values: Values, before: Snapshot) -> list[object
     except (RuntimeError, IndexError):
         before.restore()
         return [None]
-
-
-def _is_entangled(inputs: Values, written: list[int]) -> bool:
-    """Whether a write to one of these inputs may do otherwise than one to a contiguous copy."""
-    for index in written:
-        others = [as_tensor(value) for value in inputs]
-        tensor = others.pop(index)
-        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        storages = map(Tensor.untyped_storage, others)
-        is_shared = any(start - other.nbytes() < other.data_ptr() < end for other in storages)
-        if is_shared or not tensor.is_contiguous():
-            return True
-    return False

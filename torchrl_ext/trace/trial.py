@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,15 @@ Comparison = Callable[[Tensor, Tensor], bool]
 
 # Some ten times float32's rounding error: of a result itself, and of the terms that it adds up.
 RELATIVE_TOLERANCE, TOLERANCE_OF_TERMS = 1e-5, 1e-6
+# A factor on those, for long sums that are added in another order.
+SLACK_OF_A_LONG_SUM = 100
+
+
+class HasCalls(Protocol):
+    """A step, or a part of one, with the calls that have torch do it."""
+
+    @property
+    def calls(self) -> Calls: ...
 
 
 class Snapshot:
@@ -55,6 +65,11 @@ def _bytes_beneath(tensor: Tensor) -> Tensor:
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start = tensor.storage_offset() * width
     return span.set_(tensor.untyped_storage(), start, (count * width,), (1,))
+
+
+def calls_of(steps: Iterable[HasCalls]) -> Calls:
+    """The calls of some steps, in order."""
+    return [call for step in steps for call in step.calls]
 
 
 def run(calls: Calls) -> bool:
@@ -107,6 +122,7 @@ def is_close(
     """
     if torch.equal(got, expected) or not expected.is_floating_point():
         return torch.equal(got, expected)
+    # A tensor with more elements than the result has been summed, and so have its errors.
     scale = max(_largest(term) * max(term.numel() / got.numel(), 1) for term in (expected, *terms))
     absolute = max(slack * TOLERANCE_OF_TERMS * scale, floor)
     return torch.allclose(got, expected, slack * RELATIVE_TOLERANCE, absolute, equal_nan=True)
@@ -114,7 +130,7 @@ def is_close(
 
 def is_repeated(got: Tensor, expected: Tensor) -> bool:
     """Whether they are as close as long sums come that are added in another order."""
-    return is_close(got, expected, slack=100)
+    return is_close(got, expected, slack=SLACK_OF_A_LONG_SUM)
 
 
 def _largest(tensor: Tensor) -> float:

@@ -1,20 +1,34 @@
-"""Compile the steps of a tape, compare each with torch, and join neighbours into one call."""
+"""Compile the steps of a tape, compare each with torch, and join neighbours into one call.
+
+``operators`` writes one LLVM function for each form of step. A step then runs from a *record*: the
+address of its function, followed by those of its memory. One call from Python runs a whole table of
+records. A function that meets data it cannot handle stops the run, and torch does the rest.
+"""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from llvmlite import binding, ir
 from torch import Tensor, UntypedStorage, empty, float32
 
-from torchrl_ext.host.operators import written_arguments
-from torchrl_ext.trace.binding import Bound, bind, draws
+from torchrl_ext.host.operators import Operator, written_arguments
+from torchrl_ext.trace.binding import Bound, Step, bind
 from torchrl_ext.trace.native import operators, products
 from torchrl_ext.trace.native.loops import WHOLE, Code, Unsupported
 from torchrl_ext.trace.nested import map_nested, tensors_in
-from torchrl_ext.trace.trial import Calls, fault_against, is_close, is_repeated, is_same, run
+from torchrl_ext.trace.record import draws
+from torchrl_ext.trace.trial import (
+    Calls,
+    calls_of,
+    fault_against,
+    is_close,
+    is_repeated,
+    is_same,
+    run,
+)
 
 # It takes a table of records, and calls the function that each record starts with. It returns how
 # many are left if one fails a check, and otherwise 0.
@@ -45,7 +59,8 @@ stop:
 class _Part(NamedTuple):
     """A step, or a part of one."""
 
-    by_torch: Calls
+    calls: Calls
+    """How torch does it."""
     function: str | None = None
     """The name of the compiled function that does the same, if there is one."""
     operands: Sequence[UntypedStorage] = ()
@@ -57,7 +72,7 @@ class Program:
     It holds raw addresses, so check ``is_valid`` before each run.
 
     Args:
-        steps: Each step, and the calls with which torch does it.
+        steps: Those of the tape.
         exact: Whether to compile only what then gives torch's results bit for bit.
         private: The memory that no other code can reach, and so none can move.
 
@@ -67,7 +82,7 @@ class Program:
     """
 
     def __init__(
-        self, steps: Sequence[tuple[Bound, Calls]], exact: bool, private: Iterable[UntypedStorage]
+        self, steps: Sequence[Step], exact: bool, private: Iterable[UntypedStorage]
     ) -> None:
         self.is_exact = exact
         self.is_tried = False
@@ -77,9 +92,9 @@ class Program:
         self._scratch = empty(products.SCRATCH_SIZE, dtype=float32, device="cpu")
         self._functions: dict[str, str | None] = {}
         """By the form of a step, which is all of it but the addresses."""
-        self._operands: dict[int, UntypedStorage] = {}
+        self._operands: set[UntypedStorage] = set()
         self._kept_alive: list[object] = []
-        self._steps = [(step, calls, list(self._parts(step, calls))) for step, calls in steps]
+        self._steps = [(step, calls, list(self._parts(step, calls))) for step, calls, _ in steps]
         # LLVM would make relu in place a masked store, which is several times slower on AMD's CPUs.
         text = str(self._module).replace("  store ", "  store volatile ")
         self._engine.add_module(binding.parse_assembly(text + _RUN))
@@ -87,7 +102,7 @@ class Program:
         del self._module, self._functions
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
         self._run = signature(self._engine.get_function_address("run"))
-        self._movable = list(set(self._operands.values()).difference(private))
+        self._movable = list(self._operands.difference(private))
         self._addresses = list(map(UntypedStorage.data_ptr, self._movable))
 
     def is_valid(self) -> bool:
@@ -99,7 +114,8 @@ class Program:
 
         Both start each step from the same numbers, so differences in rounding do not add up.
         """
-        faults, trusted = [], list[_Part]()
+        faults: list[str] = []
+        trusted: list[_Part] = []
         for step, calls, parts in self._steps:
             fault = self._fault_of(step, calls, parts)
             trusted += [_Part(calls)] if fault else parts
@@ -111,7 +127,7 @@ class Program:
         return next(iter(faults), None)
 
     def _fault_of(self, step: Bound, calls: Calls, parts: list[_Part]) -> str | None:
-        if parts == [_Part(calls)]:
+        if parts == [_Part(calls)]:  # nothing of it is compiled
             run(calls)
             return None
         if self.is_exact:
@@ -121,7 +137,8 @@ class Program:
         else:
             # Copies, since the result may take their place.
             agree = partial(is_close, terms=map_nested(Tensor, Tensor.clone, tensors_in(step.args)))
-        written = tensors_in([written_arguments(step.op, step.args, step.kwargs), step.results])
+        changed = written_arguments(cast(Operator, step.op), step.args, step.kwargs)
+        written = tensors_in([changed, step.results])
         return fault_against(self._joined(parts), calls, written, draws(step.op), agree)
 
     def _parts(self, step: Bound, calls: Calls) -> Iterator[_Part]:
@@ -147,7 +164,7 @@ class Program:
             self._functions[form] = self._write(step, list(slots))
         if self._functions[form] is None:
             return _Part(calls)
-        self._operands.update(zip(map(id, slots), slots, strict=True))
+        self._operands.update(slots)
         return _Part(calls, self._functions[form], list(slots))
 
     def _write(self, step: Bound, operands: list[UntypedStorage]) -> str | None:
@@ -167,7 +184,7 @@ class Program:
         calls: Calls = []
         for is_compiled, neighbours in groupby(parts, lambda part: part.function is not None):
             group = list(neighbours)
-            calls += [self._caller(group)] if is_compiled else _by_torch(group)
+            calls += [self._caller(group)] if is_compiled else calls_of(group)
         return calls
 
     def _caller(self, parts: list[_Part]) -> Callable[[], None]:
@@ -178,7 +195,7 @@ class Program:
 
         def call() -> None:
             if left := function():  # a check has failed: torch does the rest, or raises its error
-                run(_by_torch(parts[-left:]))
+                run(calls_of(parts[-left:]))
 
         return call
 
@@ -189,10 +206,6 @@ class Program:
 
 def _pointers(addresses: list[int]) -> "ctypes.Array[ctypes.c_void_p]":
     return (ctypes.c_void_p * len(addresses))(*addresses)
-
-
-def _by_torch(parts: list[_Part]) -> Calls:
-    return [call for part in parts for call in part.by_torch]
 
 
 def _new_engine() -> binding.ExecutionEngine:

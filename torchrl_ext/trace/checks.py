@@ -10,7 +10,7 @@ every run. A policy or a transform is also checked the first three times that ea
 inputs is set, such as ``"done"`` or ``"is_init"``.
 
 Another thread may draw random numbers meanwhile, as a replay buffer with ``prefetch`` does. That
-fails no check: see ``Recording.judge``. So while any other thread is alive, a check misses a draw
+fails no check: see ``CheckedTape.judge``. So while any other thread is alive, a check misses a draw
 from Python's or NumPy's generator that has no effect on the call's operations.
 """
 
@@ -18,50 +18,42 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_ext.common.devices import CPU, generator_state
+from torchrl_ext.trace.calls import RecordedCall, comparable, other_generators
 from torchrl_ext.trace.nested import map_nested
-from torchrl_ext.trace.plan import Uses
-from torchrl_ext.trace.recorder import Recorder, TensorRef, memory_of
+from torchrl_ext.trace.record import TensorRef, Uses
 from torchrl_ext.trace.state import PythonState
-from torchrl_ext.trace.tape import Tape, Values
+from torchrl_ext.trace.tape import Tape, Tensors, Values
 from torchrl_ext.trace.trial import is_close, is_same
 
-Tensors = dict[Any, Tensor]
-
-# The gap to the next check is about as long as the run so far, up to this many replays, and then
-# up to a quarter shorter or longer.
-USUAL_GAP = 200
+# The gap to the next check is as long as the run so far, up to this many replays, times a random
+# factor from this range.
+USUAL_GAP, GAP_FACTORS = 200, (0.75, 1.25)
 # A flag that is seldom set, such as "done", may open a way through the code that no other does.
 CHECKS_FOR_A_FLAG = 3
-# A larger tensor is a data set. It is compared only if the tape writes to it.
-MAX_BYTES_COMPARED = 2**24
+# A factor on the tolerances of a single operation, since a call makes many.
+SLACK_OF_A_CALL = 10
 # A mean may cancel to pure rounding, as PPO's KL does on a rollout's first minibatch.
 ROUNDING_OF_A_MEAN = 1e-6
 
 
-class RecordedCall(NamedTuple):
-    """One eager call: its record, its inputs as the record knows them, and its results."""
-
-    recorder: Recorder
-    inputs: list[TensorRef]
-    outputs: Tensors
-
-
-class Recording:
+class CheckedTape:
     """One path through a call: its tape, and when and how that is checked against the eager call.
+
+    Args:
+        call: The eager call that the tape is made from.
+        state: What that call can read.
 
     Attributes:
         replays: How often the tape has run to its end.
         compile_at: The replay before which it is compiled. Its owner sets that.
         first_unchecked: The first call that it has made since it last passed a check, if any.
         steps: How many operations the eager call makes.
-        written_inputs: The indices of the inputs that it changes in place.
         places: For each guard, where the code is that it comes from.
         is_recorded_again: Whether the eager call of a check is to be recorded too.
         rounds_otherwise: Whether the tape has been seen to differ from the eager call in rounding.
@@ -71,9 +63,7 @@ class Recording:
         self._state, self._watched = state, comparable(state)
         self._digest = self._digest_of(call)
         self.tape = Tape(*call)
-        self.steps, self.places = len(call.recorder.steps), call.recorder.places
-        changed = memory_of(Uses(call.recorder.steps).changes)
-        self.written_inputs = [n for n, ref in enumerate(call.inputs) if ref.memory in changed]
+        self.steps, self.places = len(call.record.steps), call.record.places
         self.replays = self.compile_at = 0
         self.first_unchecked: int | None = None
         self.is_recorded_again = self.rounds_otherwise = False
@@ -121,7 +111,8 @@ class Recording:
             The name of something in which they differ, or None if the tape is not to blame.
         """
         if unlike := _forms(replayed) ^ _forms(eager):
-            return min(unlike, key=str)[0]
+            name, *_ = min(unlike, key=str)
+            return name
         unequal = [name for name in eager if not is_same(replayed[name], eager[name])]
         wrong = [name for name in unequal if not _is_rounding(replayed[name], eager[name])]
         # Rounding may tip a comparison or an argmax. A recorded call rounds as the tape does.
@@ -135,7 +126,7 @@ class Recording:
             return None
         elif self._digest_of(again) != self._digest:
             return wrong[0]
-        gap = min(self.replays, USUAL_GAP) * self._gaps.uniform(0.75, 1.25)
+        gap = min(self.replays, USUAL_GAP) * self._gaps.uniform(*GAP_FACTORS)
         self._next_check = self.replays + round(gap) - 1
         self._flags -= Counter(self._set_flags(inputs))
         self.first_unchecked = None
@@ -153,9 +144,10 @@ class Recording:
 
     def _digest_of(self, call: RecordedCall) -> int:
         """A number that two records share if they do the same to the same watched memory."""
-        steps = call.recorder.steps
+        steps = call.record.steps
         watched = [TensorRef(tensor) for tensor in self._state.tensors if not tensor.is_complex()]
-        numbers = {ref.memory: n for n, ref in enumerate(watched + call.inputs + Uses(steps).made)}
+        known = watched + call.inputs + Uses(steps).made
+        numbers = {ref.memory: number for number, ref in enumerate(known)}
 
         def name(ref: TensorRef) -> object:
             # Any other memory holds a constant, such as that of torch.tensor(0.5).
@@ -163,23 +155,8 @@ class Recording:
             return memory, ref.window, ref.dtype
 
         operations = [(getattr(step.op, "__name__", ""), step.args, step.kwargs) for step in steps]
-        results = None if call.recorder.problem else map_nested(Tensor, TensorRef, call.outputs)
+        results = None if call.record.problem else map_nested(Tensor, TensorRef, call.outputs)
         return hash(repr(map_nested(TensorRef, name, [operations, results])))
-
-
-def comparable(state: PythonState) -> dict[str, Tensor]:
-    """The watched tensors that are worth a copy, by their paths."""
-    return {
-        state.path_of(tensor): tensor.detach()
-        for tensor in state.tensors
-        if not tensor.is_meta and tensor.nbytes <= MAX_BYTES_COMPARED
-    }
-
-
-def other_generators() -> Hashable:
-    """The states of Python's and NumPy's global generators."""
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
 def _hash_of_contents(ref: TensorRef) -> int:
@@ -198,4 +175,5 @@ def _forms(tensors: Tensors) -> set[tuple[Hashable, ...]]:
 
 def _is_rounding(replayed: Tensor, eager: Tensor) -> bool:
     """Some sums on a GPU vary in their order."""
-    return is_close(replayed, eager, slack=10, floor=0 if eager.ndim else ROUNDING_OF_A_MEAN)
+    floor = 0 if eager.ndim else ROUNDING_OF_A_MEAN
+    return is_close(replayed, eager, slack=SLACK_OF_A_CALL, floor=floor)
