@@ -25,6 +25,6 @@ def tensors_in(value: object) -> list[Tensor]:
     return tensors
 
 
-def as_sequence(result: object) -> Sequence[Any]:
-    """What an operator has returned, as a sequence even if that is one value."""
-    return result if isinstance(result, (list, tuple)) else [result]
+def as_sequence(value: object) -> Sequence[Any]:
+    """What may be one value or several, such as an operator's result, as a sequence."""
+    return value if isinstance(value, (list, tuple)) else [value]

@@ -12,7 +12,17 @@ the tape.
 - ``operators`` chooses how a step is written, or leaves it to torch.
 - ``program`` compiles the steps, and compares each with torch before it is used.
 
-To add an operator, give it a line in a table of ``formulas``, a case in
-``tests/trace/test_native.py`` and a template in ``tests/fuzz/programs.py``. It belongs in an exact
-table only if it has torch's bits for every input.
+Adding an operator takes three files:
+
+1. Its code, in one of these:
+
+   - elementwise or a reduction: a line in a table of ``formulas``, and its name in the sets there
+     if it calls the C library or takes whole numbers;
+   - a product: a function in ``products``, listed in ``PRODUCTS``;
+   - any other: a function in ``operators``, listed in ``_OTHERS``.
+
+   It may count as exact only if it has torch's bits for every input.
+2. A case in ``EXACT`` or ``ROUNDED`` of ``tests/trace/test_native.py``. A formula without one fails
+   a test there.
+3. A template in ``tests/fuzz/programs.py``, under ``ROUNDED`` if it is not exact.
 """

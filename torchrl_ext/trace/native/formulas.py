@@ -130,6 +130,12 @@ CALLS_THE_C_LIBRARY = frozenset(
     {"exp", "log", "log1p", "softplus", "softplus_backward", "logsumexp", "_softmax"}
 )
 """These go one element at a time, so they beat torch only on small tensors."""
+WITH_ONE_TENSOR = frozenset({"clamp", "clamp_min", "pow"})
+"""These are right only if their other arguments are Python's numbers. A tensor might hold a NaN."""
+ON_MIXED_NUMBERS = frozenset({"mul", "div"})
+"""These may be given whole numbers together with floats."""
+ON_WHOLE_NUMBERS = frozenset({"where", "eq", "ne", "add"})
+"""These may be given int64 without any floats. All others get only floats and flags."""
 
 
 class Lane:
@@ -197,6 +203,7 @@ class Lane:
         return top, place
 
     def variance(self, x: Tensor, correction: float | None = None) -> Value:
+        """``sum((x - mean) ** 2) / (count - correction)``. As in torch, None stands for 1."""
         degrees_of_freedom = self.count - (1 if correction is None else correction)
         only_if(degrees_of_freedom > 0)
         # From the first element, so that equal ones give 0 exactly, where std has no gradient.
@@ -205,12 +212,14 @@ class Lane:
         return self.total(x, lambda value: (value - mean) * (value - mean)) / degrees_of_freedom
 
     def log_sum_exp(self, x: Tensor) -> Value:
+        """``top + log(sum(exp(x - top)))``, with the largest as ``top`` if it is finite."""
         top = self.extreme(x, 1)[0]
         top = _abs(top).equals(math.inf).where(0, top)
         return top + self.total(x, lambda value: (value - top).call("exp")).call("log")
 
 
 Reductions = dict[str, Callable[..., Sequence[Value]]]
+"""Each takes a lane, the tensor and the other arguments, and gives a value for each result."""
 EXACT_REDUCTIONS: Reductions = {
     "all": lambda lane, x: [lane.total(x, lambda value: value.equals(0)).equals(0)],
     "any": lambda lane, x: [lane.total(x, lambda value: value.differs(0)) > 0],
@@ -219,6 +228,8 @@ EXACT_REDUCTIONS: Reductions = {
     "min": lambda lane, x: lane.exact_extreme(x, -1),
     "argmax": lambda lane, x: lane.extreme(x, 1)[1:],
 }
+REDUCTIONS_OF_ANY_DTYPE = frozenset({"all", "any"})
+"""The others get only floats."""
 ROUNDED_REDUCTIONS: Reductions = {
     "sum": lambda lane, x: [lane.total(x)],
     "mean": lambda lane, x: [lane.total(x) / lane.count],

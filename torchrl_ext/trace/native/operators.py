@@ -6,6 +6,7 @@ unusual dtypes, or a size at which torch is quicker.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -27,7 +28,7 @@ from torchrl_ext.trace.native.loops import (
     broadcast_strides,
     only_if,
 )
-from torchrl_ext.trace.nested import tensors_in
+from torchrl_ext.trace.nested import as_sequence, tensors_in
 
 Result = TypeVar("Result")
 
@@ -40,14 +41,6 @@ VECTOR_WIDTH = 8
 
 ELEMENTWISE = formulas.EXACT | formulas.ROUNDED
 REDUCTIONS = formulas.EXACT_REDUCTIONS | formulas.ROUNDED_REDUCTIONS
-_ROUNDED = {
-    *(*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS, *products.PRODUCTS),
-    *("_softmax", "_softmax_backward_data"),
-}
-# The operators that may be given whole numbers: together with floats, and int64 alone.
-_MOVES = {"copy", "gather", "scatter", "scatter_add"}
-_ON_MIXED_NUMBERS = {*_MOVES, "mul", "div", "multinomial"}
-_ON_WHOLE_NUMBERS = {*_MOVES, "where", "eq", "ne", "add"}
 
 
 def write(code: Code, step: Bound, exact: bool) -> None:
@@ -58,26 +51,28 @@ def write(code: Code, step: Bound, exact: bool) -> None:
     op, args, kwargs, results = step
     name = _name_of(step)
     inputs, outs = tensors_in([args, kwargs]), tensors_in(results)
-    if name.endswith("_"):
+    if name.endswith("_"):  # in place, which must not change another operand halfway through
         name, outs = name[:-1], inputs[:1]
         memory = outs[0].untyped_storage()
         only_if(all(other.untyped_storage() is not memory for other in inputs[1:]))
-    only_if(inputs and outs and not (exact and name in _ROUNDED))
+    only_if(inputs and outs)
+    only_if(not (exact and name in _ROUNDED))
     sizes = [tensor.numel() for tensor in inputs + outs]
     only_if(min(sizes) > 0)
-    real = _float_type(name, inputs + outs)
+    dtypes = {tensor.dtype for tensor in inputs + outs}
+    real = _float_type(name, dtypes)
     limit = MAX_LIBRARY_CALLS if name in formulas.CALLS_THE_C_LIBRARY else MAX_SCALAR
     if name in ELEMENTWISE:
-        # A bound that is NaN, or a power that is a tensor, would need more than its formula.
-        only_if(len(inputs) == 1 or not name.startswith(("clamp", "pow")))
-        only_if(isinstance(args[0], Tensor))
+        only_if(len(inputs) == 1 or name not in formulas.WITH_ONE_TENSOR)
+        only_if(isinstance(args[0], Tensor))  # and not a number, as in 2 ** x
         _elementwise(code, name, args, kwargs, outs[0], real, limit)
     elif name in REDUCTIONS and max(sizes) <= limit:
-        only_if(len(inputs) == 1 and (inputs[0].is_floating_point() or name in ("all", "any")))
+        only_if(len(inputs) == 1)  # max(x, y) is no reduction
+        only_if(inputs[0].is_floating_point() or name in formulas.REDUCTIONS_OF_ANY_DTYPE)
         named = dict(zip(argument_names(cast(Operator, op)), args, strict=False)) | dict(kwargs)
         _reduction(code, REDUCTIONS[name], named, outs)
     elif name in products.PRODUCTS:
-        only_if({tensor.dtype for tensor in inputs + outs} == {torch.float32})
+        only_if(dtypes == {torch.float32})
         _applied(products.PRODUCTS[name], code, *results, *args, **kwargs)
     else:
         only_if(name in _OTHERS and max(sizes) <= limit and outs[0].ndim)
@@ -94,9 +89,8 @@ def _name_of(step: Bound) -> str:
     return str(getattr(step.op, "overloadpacket", "")).removeprefix("aten.")
 
 
-def _float_type(name: str, tensors: list[Tensor]) -> torch.dtype | None:
-    """The dtype of the floats among ``tensors``. It refuses mixtures that torch would convert."""
-    dtypes = {tensor.dtype for tensor in tensors}
+def _float_type(name: str, dtypes: set[torch.dtype]) -> torch.dtype | None:
+    """The float among an operator's ``dtypes``. It refuses mixtures that torch would convert."""
     reals = {dtype for dtype in dtypes if dtype.is_floating_point}
     wholes = dtypes - reals - {torch.bool}
     only_if(dtypes <= STORED.keys())
@@ -148,7 +142,8 @@ def _elementwise(
             is_whole = not (argument.is_floating_point() or argument.dtype is torch.bool)
             return value.to(STORED[real]) if real and is_whole else value
         if isinstance(argument, (int, float)):
-            only_if(argument == argument and (real or not isinstance(argument, float)))
+            only_if(not math.isnan(argument))
+            only_if(real or isinstance(argument, int))  # or torch would convert the tensors
             return torch.tensor(argument, dtype=real, device=out.device).item()
         return argument
 
@@ -178,11 +173,11 @@ def _lanes(code: Code, like: Tensor, dims: object, body: Callable[[Lane, Index],
     code.loop(_kept_shape(like, chosen), lambda index: body(Lane(code, like, chosen, index), index))
 
 
-def _reduced_dims(like: Tensor, dims: Any) -> list[int]:
+def _reduced_dims(like: Tensor, dims: object) -> list[int]:
     only_if(like.ndim and dims != [])
     if dims is None:
         return list(range(like.ndim))
-    return sorted(dim % like.ndim for dim in (dims if isinstance(dims, list) else [dims]))
+    return sorted(dim % like.ndim for dim in as_sequence(dims))
 
 
 def _kept_shape(like: Tensor, dims: list[int]) -> list[int]:
@@ -299,6 +294,15 @@ _OTHERS: dict[str, Callable[..., None]] = {
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
 }
+"""By operator. Each takes the function to write into, the results, and the operator's arguments."""
+_ROUNDED = {
+    *("_softmax", "_softmax_backward_data"),
+    *(*formulas.ROUNDED, *formulas.ROUNDED_REDUCTIONS, *products.PRODUCTS),
+}
+# Indices are whole numbers too.
+_INDEXING = {"gather", "scatter", "scatter_add"}
+_ON_MIXED_NUMBERS = {*formulas.ON_MIXED_NUMBERS, *_INDEXING, "multinomial"}
+_ON_WHOLE_NUMBERS = {*formulas.ON_WHOLE_NUMBERS, *_INDEXING}
 
 
 def exact_parts(step: Bound) -> list[Bound]:
@@ -322,6 +326,8 @@ def _is_small(x: Tensor) -> bool:
 
 
 def _log_sum_exp(out: Tensor, x: Tensor, dim: list[int], keepdim: bool = False) -> list[Bound]:
+    """Torch's steps for it. Its ``exp``, ``sum`` and ``log`` stay torch's, for their bits."""
+    # These calls only make memory of the right forms.
     largest, size, top = x.amax(dim, True), x.amax(dim, True), x.amax(dim, True)
     infinite, shifted, out = size.bool(), x - top, out.view(top.shape)
     steps: list[tuple[Operator, list[object], Tensor | None]] = [

@@ -20,6 +20,9 @@ from torchrl_ext.trace.native.loops import FLOAT, Code, Cursor, Index, Value, on
 
 # A tile of this many rows and columns takes 12 of the 16 vector registers of AVX2.
 TILE_ROWS, PANEL_WIDTH = 6, 16
+FLOATS_IN_A_VECTOR = 8
+# Each sum waits for its last term, so a tile of fewer rows takes as long as one of this many.
+LATENCY_IN_ROWS = 4
 # A panel of this many rows still fits into the second-level cache.
 MAX_DEPTH = 4096
 SCRATCH_SIZE = MAX_DEPTH * PANEL_WIDTH
@@ -53,7 +56,7 @@ def contract(
     only_if(math.prod(depth) <= MAX_DEPTH)
     panel = code.scratch[: math.prod(depth) * PANEL_WIDTH].view(*depth, PANEL_WIDTH)
     *outer_rows, row_count = out.shape[batch_dims:-1]
-    # Tiles of nearly equal height: one of a single row would take as long as one of four.
+    # Tiles of nearly equal height, since a very low one saves no time.
     tile_height = math.ceil(row_count / math.ceil(row_count / TILE_ROWS))
     left_row_stride = left.stride(out.ndim - 2)
 
@@ -63,13 +66,11 @@ def contract(
 
     def tile(row: Index, column: Value | int, height: int, width: int) -> None:
         def add_terms(at: Index, *sums: Value) -> list[Value]:
-            factors, source = (
-                code.cursor(panel, [*at, 0]).load(width),
-                code.cursor(left, [*row, *at]),
-            )
+            factors = code.cursor(panel, [*at, 0]).load(width)
+            source = code.cursor(left, [*row, *at])
             return [
-                source.moved(n * left_row_stride).broadcast(width).multiply_add(factors, total)
-                for n, total in enumerate(sums)
+                source.moved(line * left_row_stride).broadcast(width).multiply_add(factors, total)
+                for line, total in enumerate(sums)
             ]
 
         if start is None:
@@ -137,14 +138,14 @@ def _matrix_product(
 
 
 def _cycles(out: Tensor, right: Tensor) -> float:
-    """Roughly what ``contract`` takes. A CPU multiplies two vectors of 8 floats in a cycle."""
+    """Roughly what ``contract`` takes. A CPU multiplies two vectors in a cycle."""
     (rows, columns), depth = out.shape[-2:], right.shape[-2]
-    vectors = math.ceil(columns / 8)
+    vectors = math.ceil(columns / FLOATS_IN_A_VECTOR)
 
     def moving(matrix: Tensor) -> float:
         return matrix.shape[-2] * (vectors if matrix.stride(-1) == 1 else columns)
 
-    return max(rows, 4) * vectors * depth / 2 + moving(right) + moving(out)
+    return max(rows, LATENCY_IN_ROWS) * vectors * depth / 2 + moving(right) + moving(out)
 
 
 def _addmm(code: Code, out: Tensor, bias: Tensor, left: Tensor, right: Tensor) -> None:
@@ -155,9 +156,9 @@ def _sum_of_rows(
     code: Code, out: Tensor, x: Tensor, dims: list[int], keepdim: bool = False
 ) -> None:
     """A bias's gradient: the sum over the last dimension but one, as a product with ones."""
-    only_if(x.ndim > 1 and dims and len(dims) == 1 and dims[0] % x.ndim == x.ndim - 2)
+    only_if(x.ndim > 1 and dims in ([-2], [x.ndim - 2]))
     ones = x.new_ones(()).expand(*x.shape[:-2], 1, x.shape[-2])
-    contract(code, out if keepdim else out.unsqueeze(-2), ones, x, None, batch_dims=x.ndim - 2)
+    contract(code, out.view(*x.shape[:-2], 1, -1), ones, x, None, batch_dims=x.ndim - 2)
 
 
 def _windows(images: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
