@@ -128,6 +128,11 @@ def test_any_other_kind_is_refused_by_name(kind):
         PythonState(holding(UNWATCHABLE[kind]()))
 
 
+def test_an_instance_is_refused_although_its_class_was_met_first():
+    with pytest.raises(Untraceable, match="cannot be watched"):
+        PythonState(holding([itertools.count, itertools.count()]))
+
+
 @pytest.mark.parametrize(
     "draw",
     [

@@ -6,7 +6,6 @@ module that nobody has thought of makes a call run eagerly, and never gives a wr
 
 import collections
 import decimal
-import dis
 import functools
 import operator
 import pathlib
@@ -14,7 +13,7 @@ import random
 import re
 import types
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,6 +89,7 @@ def is_system(module: str | None) -> bool:
     return package_of(module) in PYTHON and not is_library(module)
 
 
+@functools.cache
 def hides_state(cls: type) -> bool:
     """Whether an instance may hold more than its items, attributes and slots show."""
     return any(
@@ -98,44 +98,15 @@ def hides_state(cls: type) -> bool:
     )
 
 
+def slots_of(cls: type) -> list[str]:
+    """The slots that ``cls`` adds to its bases'. A ``defaultdict`` keeps its factory in one."""
+    if "__slots__" not in vars(cls) and cls is not collections.defaultdict:
+        return []
+    entries = vars(cls).items()
+    return [name for name, entry in entries if isinstance(entry, types.MemberDescriptorType)]
+
+
 def _is_written_in_c(cls: type) -> bool:
     c_methods = (types.WrapperDescriptorType, types.MethodDescriptorType)
     owners = {entry.__objclass__ for entry in vars(cls).values() if isinstance(entry, c_methods)}
     return cls in owners and cls.__module__ != "typing"
-
-
-class Names(NamedTuple):
-    """What a piece of code can look up: global variables, modules, and attributes of anything."""
-
-    variables: set[str]
-    imports: set[str]
-    attributes: frozenset[str]
-
-
-def names_in(code: types.CodeType) -> Names:
-    """The names that ``code`` uses, with those of the functions that it defines."""
-    names = Names(set(), set(), attributes_in(code))
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
-            names.variables.add(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME":
-            names.imports.add(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = names_in(constant)
-            names.variables.update(inner.variables)
-            names.imports.update(inner.imports)
-    return names
-
-
-def attributes_in(code: types.CodeType) -> frozenset[str]:
-    """The attributes that it can name. Strings count, since ``getattr`` and ``match`` take them."""
-    return frozenset(code.co_names).union(*map(_strings_in, code.co_consts))
-
-
-def _strings_in(constant: object) -> frozenset[str]:
-    if isinstance(constant, types.CodeType):
-        return attributes_in(constant)
-    if isinstance(constant, tuple):
-        return frozenset().union(*map(_strings_in, constant))
-    return frozenset([constant] if isinstance(constant, str) else [])

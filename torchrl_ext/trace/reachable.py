@@ -2,15 +2,16 @@
 
 This walks the object graph from the module, through attributes, containers, classes, closures and
 the globals that code names. It has to account for everything, so a value of an unknown kind makes
-the call untraceable: ``kinds`` lists the known ones. ``state`` watches what is found.
+the call untraceable: ``kinds`` lists the known ones. ``names`` tells which of a user's attributes
+the call can read, and ``state`` watches what is found.
 """
 
 import operator
 import sys
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -22,9 +23,10 @@ from torchrl.envs import Transform, VecNorm
 from torchrl_ext.common.origins import is_library_code, package_of
 from torchrl_ext.host.attributes import ENVIRONMENT, interpolation_in, unread_attributes
 from torchrl_ext.host.modules import is_compiled, members_of
-from torchrl_ext.host.steps import NOT_IN_A_STEP, only_computes
+from torchrl_ext.host.steps import only_computes
 from torchrl_ext.host.tensordicts import entries_of
 from torchrl_ext.trace import kinds
+from torchrl_ext.trace.names import Mentions, names_in
 from torchrl_ext.trace.record import Untraceable
 
 Member = TypeVar("Member")
@@ -36,11 +38,6 @@ MAX_VALUES, ELEMENTS_PER_VALUE = 100_000, 16
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NOT_IN_A_CALL = _CONSTRUCTORS | {"__repr__", "__del__", "__init_subclass__", "_abc_impl"}
 _NOT_IN_A_CALL |= {"__annotate__", "__annotate_func__"}  # lazy annotations, from Python 3.14 on
-# Code that uses one of these may read any attribute.
-_BY_COMPUTED_NAME = frozenset(
-    {"getattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
-    | {"asdict", "astuple", "getmembers"}
-)
 _ADVICE = {VecNorm: "Use VecNormV2 in its place"}
 _USUAL_ADVICE = "Keep such state in tensors or plain attributes, and draw random numbers with torch"
 
@@ -72,7 +69,7 @@ class ReachableState:
         objects: The instances that have a ``__dict__``.
         tensors: The dense tensors.
         arrays: The NumPy arrays.
-        named: The attributes that the user's code names.
+        mentions: The attributes that its code names.
 
     Raises:
         Untraceable: If it finds something that cannot be watched.
@@ -85,24 +82,19 @@ class ReachableState:
         self.objects: list[object] = []
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
-        self.named: set[str] = set()
+        self.mentions = Mentions()
         self._paths: dict[int, str] = {}
         self._queue: deque[tuple[str, object]] = deque()
         self._seen: dict[int, object] = {}
         self._size = 0
         self._slots: dict[type, list[str]] = {}
-        """For each class that has been visited, the slots of its instances."""
+        """For each class that has been visited, the slots that it adds."""
         self._namespaces: list[_Namespace] = []
-        self._known_to_libraries: set[type] = set()
-        """The classes whose instances a library's code may look into."""
-        self._named_by_libraries: set[str] = set()
-        self._unread_classes: list[type] = []
-        """The libraries' classes whose names are not among those yet. Reading them is slow."""
         for path, root in roots.items():  # in turn, so a value is named after the first that has it
             self._follow(path, root)
             self._walk()
         has_a_transform = any(isinstance(value, Transform) for value in self.objects)
-        if has_a_transform and self.named & ENVIRONMENT:
+        if has_a_transform and self.mentions.by_user & ENVIRONMENT:
             raise Untraceable("your code uses a transform's environment, which is not watched")
 
     def path_of(self, member: object) -> str:
@@ -148,14 +140,17 @@ class ReachableState:
             raise self._unwatchable(path, "part of too much data")
 
     def _watch(self, group: list[Member], path: str, member: Member) -> None:
+        """Add ``member`` to ``group``, which is one of the public lists."""
         group.append(member)
         self._paths.setdefault(id(member), path)
 
     def _watch_variable(self, path: str, read: Callable[[], object]) -> None:
+        """Watch which value ``read`` gives, and follow that."""
         self._watch(self.variables, path, read)
         self._follow(path, read())
 
     def _watch_attributes(self, path: str, space: Mapping[str, object]) -> None:
+        """Watch and follow all values of ``space``."""
         if id(space) not in self._seen:
             self._seen[id(space)] = space
             self._watch(self.attributes, path, space)
@@ -163,6 +158,7 @@ class ReachableState:
                 self._follow(f"{path}.{name}", entry)
 
     def _visit(self, path: str, value: object) -> None:
+        """Watch what may change in ``value``, and follow what it refers to."""
         if is_compiled(value):
             raise Untraceable(f"{path} is compiled with torch.compile")
         if isinstance(value, type):
@@ -183,7 +179,7 @@ class ReachableState:
         elif (entries := entries_of(value)) is not None:
             self._watch_attributes(path, entries)
         elif isinstance(value, operator.attrgetter):
-            self.named.add("attrgetter")
+            self.mentions.by_user.add("attrgetter")
         elif not isinstance(value, kinds.UNCHANGING):
             self._visit_instance(path, value)
 
@@ -201,19 +197,20 @@ class ReachableState:
         self._watch_attributes(path, vars(tensor))
 
     def _visit_instance(self, path: str, value: object) -> None:
-        cls = type(value)
+        cls: type = type(value)
         if isinstance(value, Transform) and not only_computes(value):
             raise Untraceable(f"{path}, a {cls.__name__}, does more than compute")
-        if cls not in self._slots and kinds.hides_state(cls):
+        if kinds.hides_state(cls):
             what = "cache" if cls is kinds.CACHE else f"{cls.__module__}.{cls.__name__}"
             raise self._unwatchable(path, f"a {what}")
         self._visit_class(cls)
-        for name in self._slots[cls]:
-            self._watch_variable(f"{path}.{name}", partial(getattr, value, name, None))
         for base in cls.__mro__:
+            for name in self._slots[base]:
+                self._watch_variable(f"{path}.{name}", partial(getattr, value, name, None))
             for name in kinds.FIELDS.get(base, ()):
                 self._follow(f"{path}.{name}", getattr(value, name))
         self._visit_items(path, value)
+        # A module has a dozen OrderedDicts of hooks, and nothing gives those attributes.
         if cls.__dictoffset__ and cls is not OrderedDict:
             self._watch(self.objects, path, value)
             for members in members_of(value):
@@ -238,9 +235,9 @@ class ReachableState:
 
     def _visit_instance_dict(self, path: str, value: object) -> None:
         cls, space, unread = type(value), vars(value), unread_attributes(value)
-        if cls in self._known_to_libraries:
+        if self.mentions.is_exposed(cls):  # and so is what it holds
             for entry in space.values():
-                self._known_to_libraries.update(type(entry).__mro__)
+                self.mentions.expose(type(entry))
         if _is_user_class(cls):
             self._watch(self.containers, path, space)  # for its keys
             self._namespaces.append(_Namespace(path, space, set(unread), cls))
@@ -264,7 +261,7 @@ class ReachableState:
         """Code that holds a class may make instances, and those may go anywhere."""
         if issubclass(cls, kinds.GENERATORS):
             raise self._unwatchable(path, "a class of random generators")
-        self._known_to_libraries.update(cls.__mro__)
+        self.mentions.expose(cls)
         self._visit_class(cls)
         for base in cls.__mro__:
             if _is_user_class(base):
@@ -274,18 +271,23 @@ class ReachableState:
     def _visit_class(self, cls: type) -> None:
         if cls in self._slots:
             return
-        self._slots[cls] = list(_slots_of(cls))
+        self._slots[cls] = kinds.slots_of(cls)
         for base in cls.__mro__[1:]:
             self._visit_class(base)
         is_decorated = any(map(_is_library_function, vars(cls).values()))
-        if is_decorated or not all(map(_is_user_class, cls.__mro__[:-1])):
-            self._known_to_libraries.update(cls.__mro__)
+        is_all_the_user_s = all(map(_is_user_class, cls.__mro__[:-1]))  # the last is object
+        if is_decorated or not is_all_the_user_s:
+            self.mentions.expose(cls)
         if _is_user_class(cls):
             self._watch(self.attributes, cls.__name__, vars(cls))
             self._namespaces.append(_Namespace(cls.__name__, vars(cls), set(_NOT_IN_A_CALL), cls))
-            return
-        self._unread_classes.append(cls)
-        for name, entry in vars(cls).items():  # a library's method may be patched, now or later
+        else:
+            self._visit_library_class(cls)
+
+    def _visit_library_class(self, cls: type) -> None:
+        """Its methods may have been patched, and its ``forward`` may be later."""
+        self.mentions.add_library_class(cls)
+        for name, entry in vars(cls).items():
             path = f"{cls.__name__}.{name}"
             read: Callable[[], object] = partial(getattr, cls, name)
             if _is_user_function(entry) and name not in _NOT_IN_A_CALL:
@@ -313,14 +315,15 @@ class ReachableState:
         if is_user_s:
             self._visit_user_code(name, function)
         else:  # it may be a method that a decorator has given a user's class
-            self._named_by_libraries |= _attributes_of(function) - NOT_IN_A_STEP
+            self.mentions.add_library_function(function)
 
     def _visit_user_code(self, name: str, function: types.FunctionType) -> None:
+        """Follow its defaults, and the globals and modules that it names."""
         for field in ("__code__", "__defaults__", "__kwdefaults__"):
             self._watch_variable(f"{name}.{field}", partial(getattr, function, field))
         self._watch_attributes(name, vars(function))
-        names = kinds.names_in(function.__code__)
-        self.named |= names.attributes
+        names = names_in(function.__code__)
+        self.mentions.by_user |= names.attributes
         if outside := (kinds.OUTSIDE & names.attributes) | ({"eval", "exec"} & names.variables):
             raise Untraceable(
                 f"{name} uses {min(outside)}, and what that reads cannot be watched. "
@@ -338,7 +341,7 @@ class ReachableState:
             self._follow(path, sys.modules[module])
 
     def _visit_builtin(self, path: str, function: types.BuiltinFunctionType) -> None:
-        self.named.add(function.__name__)  # it may be getattr, under another name
+        self.mentions.by_user.add(function.__name__)  # it may be getattr, under another name
         if function.__module__ is None and function.__self__ is not None:  # a bound method
             self._follow(path, function.__self__)
         elif not kinds.is_library(function.__module__) or function.__name__ in kinds.OUTSIDE:
@@ -346,39 +349,11 @@ class ReachableState:
 
     def _follow_named_entries(self) -> None:
         """Follow the entries of the user's namespaces that the code found so far can use."""
-        while self._namespaces and self._unread_classes:
-            for name, entry in vars(self._unread_classes.pop()).items():
-                self._named_by_libraries |= {name, *_attributes_of(entry)} - NOT_IN_A_STEP
-        for namespace in self._namespaces:
-            path, entries, done, _ = namespace
+        for path, entries, done, cls in self._namespaces:
             for name in sorted(entries.keys() - done):
-                if self._can_be_read(namespace, name):
+                if self.mentions.can_read(name, entries[name], cls):
                     done.add(name)
                     self._watch_variable(f"{path}.{name}", partial(entries.get, name))
-
-    def _can_be_read(self, namespace: _Namespace, name: str) -> bool:
-        if name.startswith("__"):  # Python calls special methods without their being named
-            return isinstance(namespace.entries[name], types.FunctionType) or name == "__wrapped__"
-        if name in self.named or not self.named.isdisjoint(_BY_COMPUTED_NAME):
-            return True
-        return namespace.cls in self._known_to_libraries and name in self._named_by_libraries
-
-
-def _slots_of(cls: type) -> Iterator[str]:
-    """Their names. A ``defaultdict`` keeps its factory in the same way."""
-    for base in cls.__mro__:
-        if "__slots__" in vars(base) or base is defaultdict:
-            for name, entry in vars(base).items():
-                if isinstance(entry, types.MemberDescriptorType):
-                    yield name
-
-
-def _attributes_of(method: object) -> frozenset[str]:
-    """The attributes that a method or a property names, also beneath its decorators."""
-    method = getattr(method, "fget", method)
-    if not isinstance(method, types.FunctionType):
-        return frozenset()
-    return kinds.attributes_in(method.__code__) | _attributes_of(vars(method).get("__wrapped__"))
 
 
 def _contents(cell: types.CellType) -> object:

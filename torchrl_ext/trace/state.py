@@ -67,12 +67,13 @@ class PythonState:
             tensor for tensor in self.tensors if tensor.requires_grad and torch.is_grad_enabled()
         ]
         params = [tensor for tensor in self._differentiated if tensor.is_leaf]
-        self.trainable = [] if "grad" in found.named else params
+        self.trainable = [] if "grad" in found.mentions.by_user else params
         self._refuse_hooks()
         # Most are a module's tables of hooks. That they stay empty is the quickest thing to see.
         self._empty = [held for held in (*found.attributes, *found.containers) if not held]
         self._sized = [container for container in found.containers if container]
         self._collections = [space.values() for space in found.attributes if space] + self._sized
+        """All else whose items are watched."""
         self._values = self._read_values()
         self._identities = self._values.tobytes()
         self._forms = self._read_forms()
@@ -80,6 +81,7 @@ class PythonState:
         self._copies: dict[int, tuple[object, object]] = {}
         """TensorDicts that have taken the place of watched ones, each with the watched one."""
         self._by_path = list(self._read_by_path())
+        """The same again, in a form that is slow to compare but names what has changed."""
         array_bytes = sum(array.nbytes for array in found.arrays)
         self.cost = BYTES_PER_VALUE * len(self._values) + PASSES_OVER_AN_ARRAY * array_bytes
 
@@ -124,7 +126,8 @@ class PythonState:
 
     def _read_values(self) -> np.ndarray:
         """An array of objects. Its bytes are their addresses, so one comparison covers them all."""
-        objects, variables = self.objects, [read() for read in self._found.variables]
+        objects = self.objects
+        variables = [read() for read in self._found.variables]
         values = chain(*self._collections, map(type, objects), map(vars, objects), variables)
         return np.fromiter(values, object)
 
