@@ -7,13 +7,10 @@ import copy
 import inspect
 import multiprocessing
 import sys
-import threading
-import time
 from functools import partial
 
 import pytest
 import torch
-from tensordict import TensorDict
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -40,7 +37,6 @@ from torchrl_ext.host.buffers import (
     note_written,
     parts_of,
     swap_sampler,
-    wait_for_writes,
     write_cursor,
     write_position,
 )
@@ -431,25 +427,6 @@ def test_a_worker_stores_a_rollout_on_request_and_answers_weight_copies_on_a_que
     collector.update_policy_weights_()
     assert answers.get(timeout=60) == "updated"
     collector.shutdown()
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_write_that_is_under_way_is_waited_for(shared):
-    buffer, begun = off_policy.make_buffer(), threading.Event()
-    buffer.extend(TensorDict(x=torch.zeros(1), batch_size=[1]))
-    store = buffer.share(shared).storage.set
-    buffer.storage.set = lambda *args, **kwargs: (
-        begun.set(),
-        time.sleep(0.1),
-        store(*args, **kwargs),
-    )
-    threading.Thread(
-        target=buffer.extend, args=[TensorDict(x=torch.ones(1), batch_size=[1])]
-    ).start()
-    begun.wait()
-    assert buffer.write_count == 2
-    wait_for_writes(buffer)
-    assert buffer.storage[:]["x"].tolist() == [0, 1]
 
 
 def test_inference_mode_ends_with_its_block():

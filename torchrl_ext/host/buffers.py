@@ -155,12 +155,6 @@ def draw_index(buffer: ReplayBuffer, size: int) -> Tensor:
     return sampler.sample(storage, size)[0]
 
 
-def wait_for_writes(buffer: ReplayBuffer) -> None:
-    """Wait for another thread's write, which is counted before its rows are in place."""
-    with buffer._replay_lock, buffer._write_lock:
-        pass
-
-
 def write_cursor(buffer: ReplayBuffer) -> int:
     """The row at which the next write starts."""
     return buffer._writer._cursor

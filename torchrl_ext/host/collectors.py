@@ -204,12 +204,15 @@ def as_rollout(
     if isinstance(steps, TensorDictBase):
         result = steps.exclude(*unwanted) if unwanted else steps
         result = result if buffer is None else copy_into(buffer, result)
-    elif buffer is None:
-        result = TensorDict.maybe_dense_stack([step.exclude(*unwanted) for step in steps], dim=-1)
     else:
-        result = TensorDict.stack([step.exclude(*unwanted) for step in steps], -1, out=buffer)
-    if buffer is None and collector.storing_device is not None:
-        result = result.to(collector.storing_device)
-    if buffer is None and collector.replay_buffer is None:
-        result.refine_names(..., "time")
+        kept = [step.exclude(*unwanted) for step in steps]
+        if buffer is None:
+            result = TensorDict.maybe_dense_stack(kept, dim=-1)
+        else:
+            result = TensorDict.stack(kept, -1, out=buffer)
+    if buffer is None:  # which would have its device and names already
+        if collector.storing_device is not None:
+            result = result.to(collector.storing_device)
+        if collector.replay_buffer is None:
+            result.refine_names(..., "time")
     return collector._maybe_set_truncated(result)

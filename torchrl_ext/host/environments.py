@@ -59,20 +59,20 @@ def inside(env: object) -> list[object]:
     return [part for part in found if hasattr(part, "__dict__")]
 
 
+def parts(env: object, members: int | None = None) -> Iterator[object]:
+    """Yield an environment or a collector, and then all that it wraps or runs in this process.
+
+    Of each batch it takes the first so many ``members``, or all. An ``env`` of None has no parts.
+    """
+    if hasattr(env, "__dict__"):
+        yield env
+        for inner in inside(env)[:members]:
+            yield from parts(inner, members)
+
+
 def layers(env: object) -> Iterator[object]:
     """Yield ``env`` and all within it, from the outside in, through a batch's first member."""
-    if hasattr(env, "__dict__"):
-        yield env
-        for inner in inside(env)[:1]:
-            yield from layers(inner)
-
-
-def parts(env: object) -> Iterator[object]:
-    """Yield an environment or a collector, and then all that it wraps or runs in this process."""
-    if hasattr(env, "__dict__"):
-        yield env
-        for inner in inside(env):
-            yield from parts(inner)
+    return parts(env, members=1)
 
 
 def last_step(env: object) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ from torchrl_ext.host.workers import has_workers
 
 Result = TypeVar("Result")
 
+_TRAJECTORY_IDS = 2**31  # so many are shared out among workers, and all fit into an int32
+
 
 def is_unsynchronised(collector: BaseCollector) -> bool:
     """Whether a distributed collector was built with ``sync=False``."""
@@ -41,7 +43,7 @@ def number_trajectories_apart(collector: BaseCollector) -> None:
     if len(getattr(collector, "remote_collectors", ())) < 2:
         return
     counts = [int(state["traj_id"]) for state in collector.map_fn("_traj_pool.state_dict")]
-    floors = [index * (2**31 // len(counts)) for index in range(len(counts))]
+    floors = [index * (_TRAJECTORY_IDS // len(counts)) for index in range(len(counts))]
     if any(map(operator.lt, counts, floors)):
         states = [({"traj_id": torch.tensor(first)},) for first in map(max, counts, floors)]
         collector.map_fn("_traj_pool.load_state_dict", states)

@@ -33,7 +33,7 @@ from torchrl_ext.host.collectors import CollectorProgress, LocalCollector
 from torchrl_ext.host.environments import GENERATOR, last_step, wrapped_by
 from torchrl_ext.host.workers import deal_to_processes, has_workers, in_each_process
 from torchrl_ext.loop.facts import Facts
-from torchrl_ext.resume.attributes import LIBRARIES, attributes_of, restore_attributes
+from torchrl_ext.resume.attributes import LIBRARIES, Attributes, attributes_of, restore_attributes
 from torchrl_ext.resume.replay import Replay
 
 # The attributes of these hold all their state. CartPoleVectorEnv never resets all its carts.
@@ -122,8 +122,8 @@ def _save(whole: bool, parts: Sequence[object]) -> bytes:
     holders = list(_holders(parts))
     followers = _resumables(parts) if whole else ()
     state = {
-        "layout": _layout(holders),
-        "attributes": [attributes_of(holder, names) for holder, names in holders],
+        "layout": _class_names(holders),
+        "attributes": [_saved_attributes(holder) for holder in holders],
         "last_steps": [_copy_of_last_step(part) for part in parts],
         "global": GlobalRNGState().state_dict(),
         "progress": [(type(follower).__name__, follower.progress()) for follower in followers],
@@ -137,13 +137,13 @@ def _copy_of_last_step(part: object) -> dict[str, Tensor]:
 
 def _restore(whole: bool, parts: Sequence[object], saved: bytes) -> None:
     state, holders = pickle.loads(saved), list(_holders(parts))
-    if state["layout"] != _layout(holders):
+    if state["layout"] != _class_names(holders):
         raise ValueError("its environments or its policy were made of other parts")
     try:
         if whole:
             _go_on(list(_resumables(parts)), state["progress"])
     finally:  # a replay draws random numbers
-        for (holder, _), attributes in zip(holders, state["attributes"], strict=True):
+        for holder, attributes in zip(holders, state["attributes"], strict=True):
             restore_attributes(holder, attributes)
         for part, tensors in zip(parts, state["last_steps"], strict=True):
             fill(last_step(part), tensors)
@@ -151,29 +151,31 @@ def _restore(whole: bool, parts: Sequence[object], saved: bytes) -> None:
 
 
 def _go_on(resumables: Sequence[Resumable], saved: Sequence[tuple[str, dict]]) -> None:
-    names = [type(resumable).__name__ for resumable in resumables]
-    if names != [name for name, _ in saved]:
+    if _class_names(resumables) != [name for name, _ in saved]:
         raise ValueError("it was saved with other hooks, or another replay setting")
     for resumable, (_, progress) in zip(resumables, saved, strict=True):
         resumable.go_on(progress)
 
 
-def _holders(parts: Sequence[object]) -> Iterator[tuple[object, list[str]]]:
-    """The objects whose attributes are saved, each with their names, or with none for all."""
+def _saved_attributes(holder: object) -> Attributes:
+    """A simulator gets the rest of its state from its replay."""
+    return attributes_of(holder, [GENERATOR] if _is_simulator(holder) else ())
+
+
+def _holders(parts: Sequence[object]) -> Iterator[object]:
+    """The objects whose attributes are saved."""
     for part in parts:
-        if _is_simulator(part):
-            yield part, [GENERATOR]
-        elif isinstance(part, _STATE_IN_ATTRIBUTES):
-            yield part, []
+        if isinstance(part, (Env, *_STATE_IN_ATTRIBUTES)):
+            yield part
         elif isinstance(part, TransformedEnv):
-            yield from ((transform, []) for transform in modules_of(part.transform))
+            yield from modules_of(part.transform)
     # The libraries' own policy modules keep their state in the rollout or in their state_dict.
     policy = modules_of(vars(parts[0]).get("policy"))
-    yield from ((module, []) for module in policy if not is_library_code(type(module)))
+    yield from (module for module in policy if not is_library_code(type(module)))
 
 
-def _layout(holders: Sequence[tuple[object, list[str]]]) -> list[str]:
-    return [type(holder).__name__ for holder, _ in holders]
+def _class_names(objects: Sequence[object]) -> list[str]:
+    return [type(value).__name__ for value in objects]
 
 
 def _resumables(parts: Sequence[object]) -> Iterator[Resumable]:
