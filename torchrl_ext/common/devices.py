@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_ext.common.findings import warn
+from torchrl_ext.common.networks import modules_of_kind
 
 CPU = torch.device("cpu")
 _CONVOLUTIONS = (
@@ -66,9 +67,7 @@ def uses_tf32(device: torch.device, network: nn.Module) -> bool:
         kinds += _CONVOLUTIONS
     if recurrence == "tf32":
         kinds += (nn.RNNBase,)
-    return torch.backends.cudnn.enabled and any(
-        isinstance(part, kinds) for part in network.modules()
-    )
+    return torch.backends.cudnn.enabled and bool(modules_of_kind(network, *kinds))
 
 
 def graph_settings() -> tuple[str, ...]:

@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from tensordict import NestedKey, unravel_key
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import nn
+
+Kind = TypeVar("Kind")
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -48,9 +51,14 @@ def modules_of(part: object) -> list[nn.Module]:
     return list(part.modules()) if isinstance(part, nn.Module) else []
 
 
+def modules_of_kind(part: object, *kinds: type[Kind]) -> list[Kind]:
+    """Return those of the :func:`modules_of` ``part`` that are of one of these classes."""
+    return [module for module in modules_of(part) if isinstance(module, kinds)]
+
+
 def heads(policy: object) -> list[ProbabilisticTensorDictModule]:
     """Return the modules of a policy that turn its outputs into a distribution of actions."""
-    return [part for part in modules_of(policy) if isinstance(part, ProbabilisticTensorDictModule)]
+    return modules_of_kind(policy, ProbabilisticTensorDictModule)
 
 
 def state_keys(network: nn.Module | None) -> dict[NestedKey, NestedKey]:

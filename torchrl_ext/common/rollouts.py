@@ -6,7 +6,7 @@ A row is one element of a TensorDict's batch, and so one transition. A collector
 
 from typing import cast
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
 Key = tuple[str, ...]
@@ -19,6 +19,21 @@ TRAJ_IDS = ("collector", "traj_ids")
 def path_of(key: NestedKey) -> Key:
     """Return a key as a tuple, also if it is a string."""
     return (key,) if isinstance(key, str) else cast(Key, tuple(key))
+
+
+def key_list(keys: NestedKey | list[NestedKey] | None) -> list[NestedKey]:
+    """Return a setting that may be one key, a list of them or None, as a list."""
+    if keys is None:
+        return []
+    return list(map(unravel_key, keys if isinstance(keys, list) else [keys]))
+
+
+def declared_keys(owner: object, name: str) -> list[NestedKey]:
+    """Return the keys that a loss or an estimator has for ``name``, such as ``"reward"``.
+
+    There are none if it does not say. A composite policy has an action key for each head.
+    """
+    return key_list(getattr(getattr(owner, "tensor_keys", None), name, None))
 
 
 def key_name(key: NestedKey) -> str:

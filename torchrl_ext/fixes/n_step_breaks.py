@@ -63,10 +63,18 @@ class BreakFinder:
         breaks = self.breaks(rows)
         if not breaks.any():
             return rows
-        for held in map(held_back_rows, n_steps):
-            if held is not None:
-                last = torch.zeros(held.batch_size, dtype=torch.bool, device=breaks.device)
-                last[..., -1] = breaks[..., 0]
-                truncate(held, last)
+        truncate_held_back(n_steps, breaks[..., 0])
         breaks[..., 0] = False
         return truncate(rows.copy(), breaks.roll(-1, -1))
+
+
+def truncate_held_back(n_steps: list[NStep], where: Tensor) -> None:
+    """Mark as truncated, in place, the last step that each transform is holding back.
+
+    ``where`` marks the environments, in the rows' batch shape without time, or is one flag for all.
+    """
+    for held in map(held_back_rows, n_steps):
+        if held is not None:
+            last = torch.zeros(held.batch_size, dtype=torch.bool, device=where.device)
+            last[..., -1] = where
+            truncate(held, last)

@@ -19,8 +19,8 @@ from torchrl.envs import TransformedEnv
 
 from torchrl_ext.common.findings import Refusal
 from torchrl_ext.common.numbers import check_format
-from torchrl_ext.common.rollouts import truncate
 from torchrl_ext.common.saving import Rows, fill, rows_from, rows_state
+from torchrl_ext.fixes.n_step_breaks import truncate_held_back
 from torchrl_ext.host.buffers import held_back_rows, hold_back
 from torchrl_ext.host.collectors import LocalCollector
 from torchrl_ext.host.processes import ask_ray_buffer
@@ -165,9 +165,5 @@ def _load_held_back(saved: list[Rows | None], buffer: ReplayBuffer) -> list[None
 
 
 def _truncate_held_back(buffer: ReplayBuffer) -> list[None]:
-    for rows in map(held_back_rows, n_steps_of(buffer)):
-        if rows is not None:
-            is_last_step = torch.zeros(rows.batch_size, dtype=torch.bool)
-            is_last_step[..., -1] = True
-            truncate(rows, is_last_step)
+    truncate_held_back(n_steps_of(buffer), torch.tensor(True))
     return []

@@ -14,6 +14,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives.value import VTrace
 
 from torchrl_ext.common.networks import evaluating, is_recurrent
+from torchrl_ext.common.rollouts import declared_keys
 from torchrl_ext.host.modules import ScoredActor, shallow_copy
 
 FIX = "VTrace scores the stored action, where it would draw a new one."
@@ -32,9 +33,7 @@ def scoring_stored_actions(vtrace: VTrace, data: TensorDictBase, valid: Tensor |
     """
     actor = vtrace.actor_network
     action_keys: list[NestedKey] = list(actor.dist_sample_keys)
-    log_prob_keys = vtrace.tensor_keys.sample_log_prob
-    if not isinstance(log_prob_keys, list):
-        log_prob_keys = [log_prob_keys]
+    log_prob_keys = declared_keys(vtrace, "sample_log_prob")
     for key in action_keys + log_prob_keys:
         if key not in data:
             raise KeyError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypeAlias
 
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss, ReinforceLoss
@@ -19,7 +19,8 @@ from torchrl.trainers import ValueEstimatorHook
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext.common.findings import Refusal
-from torchrl_ext.common.networks import BATCH_NORMS, modules_of
+from torchrl_ext.common.networks import BATCH_NORMS, modules_of_kind
+from torchrl_ext.common.rollouts import declared_keys
 from torchrl_ext.host.modules import chosen_estimator, shallow_copy, undecorated
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.facts import Facts
@@ -69,8 +70,8 @@ class EstimatorSource:
 
 def loss_key(loss: LossModule, name: str) -> NestedKey | None:
     """Return the one key that the loss reads as ``name``, such as "advantage", if it says."""
-    key = getattr(getattr(loss, "tensor_keys", None), name, None)
-    return None if key is None or isinstance(key, list) else unravel_key(key)
+    keys = declared_keys(loss, name)
+    return keys[0] if len(keys) == 1 else None
 
 
 def keys_of(estimator: ValueEstimatorBase, loss: LossModule) -> Keys:
@@ -147,5 +148,4 @@ def fails_under_vmap(estimator: ValueEstimatorBase) -> bool:
     is_chunked = estimator.value_chunk_size or estimator.num_chunks
     if estimator.shifted or estimator.deactivate_vmap or is_chunked:
         return False
-    layers = modules_of(estimator.value_network)
-    return any(isinstance(layer, (nn.RNNBase, *BATCH_NORMS)) for layer in layers)
+    return bool(modules_of_kind(estimator.value_network, nn.RNNBase, *BATCH_NORMS))

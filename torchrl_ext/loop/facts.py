@@ -7,7 +7,6 @@ needs to know more about a trainer adds it here.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -26,13 +25,12 @@ from torchrl.trainers.algorithms.offline_to_online import OfflinePretrainingColl
 
 from torchrl_ext.common.devices import accelerator_of
 from torchrl_ext.common.findings import Refusal
+from torchrl_ext.common.networks import Kind
 from torchrl_ext.host.processes import is_unsynchronised
 from torchrl_ext.host.rollouts import local_env
 from torchrl_ext.host.trainers import STAGES, Op, ops_at, registered_modules
 from torchrl_ext.loop.recognise import estimator_in, is_built_in, updater_of
 from torchrl_ext.loop.replay import Replay
-
-Kind = TypeVar("Kind")
 
 
 class BackgroundProxy:

@@ -12,7 +12,8 @@ from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives import DiscreteIQLLoss, IQLLoss, REDQLoss
 from torchrl.objectives.deprecated import REDQLoss_deprecated
 
-from torchrl_ext.common.networks import modules_of
+from torchrl_ext.common.networks import modules_of, modules_of_kind
+from torchrl_ext.common.rollouts import declared_keys
 
 NStep: TypeAlias = MultiStep | MultiStepTransform
 
@@ -22,7 +23,7 @@ ONE_STEP_LOSSES = (IQLLoss, DiscreteIQLLoss, REDQLoss, REDQLoss_deprecated)
 
 def n_steps_in(part: object) -> list[NStep]:
     """Return the n-step transforms in a collector's ``postproc``, or in a buffer's transform."""
-    return [module for module in modules_of(part) if isinstance(module, NStep)]
+    return modules_of_kind(part, MultiStep, MultiStepTransform)
 
 
 def n_steps_of(buffer: ReplayBuffer) -> list[NStep]:
@@ -43,7 +44,5 @@ def keys_read(loss: object, name: str) -> list[NestedKey]:
     """Return the keys that the loss, and the losses within it, read as ``name``, e.g. "reward"."""
     keys = []
     for module in modules_of(loss):
-        key = getattr(getattr(module, "tensor_keys", None), name, None)
-        if key is not None:
-            keys.append(unravel_key(key))
+        keys += declared_keys(module, name)
     return list(dict.fromkeys(keys)) or [name]

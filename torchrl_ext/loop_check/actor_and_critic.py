@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.common.rollouts import Key
+from torchrl_ext.common.tensors import has_values
 from torchrl_ext.loop_check.forward_log import ForwardLog
 from torchrl_ext.loop_check.gradients import gradients_of, reached
 from torchrl_ext.loop_check.preconditions import applies_if
@@ -13,7 +14,7 @@ from torchrl_ext.loop_check.probe import probe_of
 from torchrl_ext.loop_check.record import Record, once_per_record
 from torchrl_ext.loop_check.rows import tensors_by_key
 from torchrl_ext.loop_check.stored_returns import target_key
-from torchrl_ext.rules.objects import has_values, objects_in
+from torchrl_ext.rules.objects import objects_in
 
 _FAR = 100  # so that the error changes its sign, also under a loss that saturates, as Huber's does
 

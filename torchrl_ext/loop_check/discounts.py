@@ -13,7 +13,7 @@ from torchrl_ext.loop_check.notes import note
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings
 from torchrl_ext.rules.discounts import DEFAULT_GAMMA
-from torchrl_ext.rules.parts import discount_of
+from torchrl_ext.rules.parts import discounts_of
 
 DISCOUNT = VALUE_TARGETS.fault(
     "wrong discount",
@@ -35,9 +35,7 @@ def gammas(record: Record, rollout: TensorDictBase | None = None) -> dict[str, f
         _LOSS_ESTIMATOR: record.loss_estimator,
         "the loss": record.loss,
     }
-    found = {
-        name: gamma for name, owner in owners.items() if (gamma := discount_of(owner)) is not None
-    }
+    found = discounts_of(owners)
     # Beside another estimator, a loss may have built its default one by itself.
     is_default = math.isclose(found.get(_LOSS_ESTIMATOR, 0), DEFAULT_GAMMA, abs_tol=1e-6)
     if is_default and record.settings.estimator:

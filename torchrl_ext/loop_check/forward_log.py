@@ -17,9 +17,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from torchrl_ext.common.tensors import shapes, storage_address
 from torchrl_ext.host.operators import DispatchMode, Operator
 from torchrl_ext.loop_check.preconditions import applies_if
-from torchrl_ext.rules.objects import shapes, storage_address
 
 _MAX_ELEMENTS = 2**16  # of a result that is kept; larger ones are a network's activations
 _LAYER_OPERATORS = re.compile(r"mm\b|convolution")

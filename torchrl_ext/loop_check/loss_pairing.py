@@ -17,9 +17,10 @@ from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from torchrl_ext.common.tensors import storage_address, tensors_of
 from torchrl_ext.loop_check.gradients import ParamGradients
 from torchrl_ext.loop_check.record import Loss
-from torchrl_ext.rules.objects import objects_in, storage_address, tensors_of
+from torchrl_ext.rules.objects import objects_in
 
 
 class Slot(NamedTuple):

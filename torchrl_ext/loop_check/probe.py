@@ -19,6 +19,7 @@ from torchrl.objectives import LossModule
 from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.restore_state import SameState, same_random_state
 from torchrl_ext.common.rollouts import Key, next_key
+from torchrl_ext.common.tensors import shapes
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.forward_log import ForwardLog
@@ -34,7 +35,7 @@ from torchrl_ext.loop_check.preconditions import applies_if
 from torchrl_ext.loop_check.private_copy import PrivateCopy
 from torchrl_ext.loop_check.record import Record, once_per_record
 from torchrl_ext.loop_check.rows import tensors_by_key
-from torchrl_ext.rules.objects import objects_in, shapes
+from torchrl_ext.rules.objects import objects_in
 
 LARGE_WEIGHT = 30
 """The spread of random weights that drive a network against whatever limits its output."""

@@ -20,13 +20,14 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 
 from torchrl_ext.common.rollouts import Key, count_rows, flat_rows
+from torchrl_ext.common.tensors import digest, has_values, tensors_of
 from torchrl_ext.loop_check.gradient_log import GradientLog, has_gradient
 from torchrl_ext.loop_check.notes import LASTING, NOTES, Moment
 from torchrl_ext.loop_check.preconditions import applies_if, required
 from torchrl_ext.loop_check.rows import RowTable, after_step, named, next_keys
 from torchrl_ext.loop_check.settings import ROLLOUTS, TRANSITIONS, UPDATES, LoopSettings
 from torchrl_ext.loop_check.step_log import StepLog
-from torchrl_ext.rules.objects import digest, has_values, objects_in, tensors_of
+from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.parts import ExplorationSchedule, Parts, groups_of, schedules_in
 
 Value = TypeVar("Value")
@@ -394,10 +395,6 @@ class Record(Parts):
             return False
         outdated = {self.first_digests[param] for param in self.moved(self.first_digests)}
         return outdated.issuperset(map(digest, params))
-
-    def names_of(self, params: Collection[Tensor]) -> list[str]:
-        """Name parameters of the loss, in its order."""
-        return [name for param, name in self.param_names.items() if param in params]
 
 
 def once_per_record(measure: Callable[[Record], Value]) -> Callable[[Record], Value]:

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.common.rollouts import DONE, TRAJ_IDS, Key, path_of, real_rows
+from torchrl_ext.ratio.rows import fingerprint_rows, spread_features
 
 TERMINATED = ("next", "terminated")
 N_STEPS = ("steps_to_next_obs",)
@@ -31,7 +32,6 @@ MASKS = (
 MISSING, AMBIGUOUS = -1, -2
 """What stands for the index of a row that has no match, or several."""
 
-_MAX_FEATURES = 256  # of each tensor in a row; enough to tell two images apart
 # The table's own columns: a row's environment (its index in all but the last batch dimension), its
 # step in the rollout, and the fraction of the rollout's rows that stand before it.
 _ENV, _STEP, _POSITION = ("", "env"), ("", "step"), ("", "position")
@@ -40,9 +40,7 @@ _PART_OFFSET = 2**32  # more than any rollout's environments or steps
 
 def as_matrix(tensor: Tensor, rows: int) -> Tensor:
     """Copy to the CPU as ``[rows, features]``. Of many features, evenly spread ones are kept."""
-    matrix = tensor.detach().reshape(rows, -1)
-    stride = matrix.shape[1] // (_MAX_FEATURES + 1) + 1
-    return matrix[:, ::stride].to("cpu", copy=True)
+    return spread_features(tensor, rows).to("cpu", copy=True)
 
 
 def tensors_by_key(data: TensorDictBase) -> dict[Key, Tensor]:
@@ -146,14 +144,11 @@ class RowTable(dict[Key, Tensor]):
     def find(self, other: "RowTable", keys: Sequence[Key]) -> Tensor:
         """Look up each row of ``other`` in this table, by the exact values under ``keys``.
 
-        Rows are told by their contents, since an added index would change the user's data.
-
         Returns:
             For each row of ``other``, its index here, or else ``MISSING`` or ``AMBIGUOUS``.
         """
-        both = torch.cat([self.columns(keys), other.columns(keys)]).float().numpy()
-        as_bytes = both.view(f"V{both.shape[1] * both.itemsize}")[:, 0]
-        _, first_rows, groups = np.unique(as_bytes, return_index=True, return_inverse=True)
+        both = np.concatenate([self.fingerprints(keys), other.fingerprints(keys)])
+        _, first_rows, groups = np.unique(both, return_index=True, return_inverse=True)
         ours, theirs = groups[: self.count], groups[self.count :]
         matches = np.bincount(ours, minlength=len(first_rows))[theirs]
         indices = first_rows[theirs]
@@ -167,7 +162,11 @@ class RowTable(dict[Key, Tensor]):
 
     def are_distinct(self, keys: Sequence[Key]) -> bool:
         """Whether nearly all rows can be told apart by ``keys``, unlike a grid world's."""
-        return len(self.columns(keys).unique(dim=0)) > 0.95 * self.count
+        return len(np.unique(self.fingerprints(keys))) > 0.95 * self.count
+
+    def fingerprints(self, keys: Sequence[Key]) -> np.ndarray:
+        """Return a hash of each row's values under ``keys``, as ``[rows]``."""
+        return fingerprint_rows([self[key] for key in keys], self.count)
 
     @property
     def count(self) -> int:

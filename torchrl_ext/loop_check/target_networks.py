@@ -12,12 +12,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_ext.common.tensors import params_of, shapes, tensors_of
 from torchrl_ext.loop_check.notes import lasting, note
 from torchrl_ext.loop_check.probe import probe_of
 from torchrl_ext.loop_check.record import Record, once_per_record
 from torchrl_ext.loop_check.rows import next_keys, tensors_by_key
 from torchrl_ext.loop_check.settings import UPDATES
-from torchrl_ext.rules.objects import has_values, shapes, tensors_of
 from torchrl_ext.rules.parts import Pair, pair_up
 
 _SAMPLED = 16  # numbers of each tensor that are noted at each update
@@ -91,11 +91,6 @@ def networks_of(record: Record) -> dict[str, nn.Module]:
         for name, part in record.parts[1:]
         if isinstance(part, nn.Module) and any(param.ndim > 1 for param in params_of(part))
     }
-
-
-def params_of(network: nn.Module) -> list[Tensor]:
-    """Return the parameters of ``network`` that hold numbers."""
-    return list(filter(has_values, network.parameters()))
 
 
 def _form(network: nn.Module) -> Hashable:

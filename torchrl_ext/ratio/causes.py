@@ -11,14 +11,14 @@ from functools import cached_property
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchrl_ext.common.networks import evaluating, heads, is_recurrent
+from torchrl_ext.loop.collector_weights import outdated_params
 from torchrl_ext.ratio.collected import Collected
 from torchrl_ext.ratio.rounding import Tolerance
 from torchrl_ext.ratio.scoring import Score, Scorer, per_row, tensors_at
 from torchrl_ext.rules import policy_faults
-from torchrl_ext.rules.objects import digests, shapes
 from torchrl_ext.rules.policy_faults import NORMALISATION
 
 Diagnosis = tuple[str, str]
@@ -225,22 +225,13 @@ def _lag(case: Mismatch) -> Iterator[Diagnosis]:
     history = case.history
     if history.lag_expected:
         yield "lag", "the collector acts on older weights than the loss's"
-    if _has_other_weights(history.acting_policy, case.scorer.policy):
+    if outdated_params(history.acting_policy, [case.scorer.policy]):
         yield "lag", "the collector's policy has other weights than the loss's"
     # The weights of a worker are out of sight, so there lag is what remains.
     if history.has_passed and history.rollout is not None and case.stored_score is not None:
         new_inputs, new_choices = history.rollout.changed(case.data)
         if not (new_inputs | new_choices).any():
             yield "lag", "the rows are as collected, and were right until the weights changed"
-
-
-def _has_other_weights(acting: object, actor: nn.Module) -> bool:
-    """Whether the collector's policy has parameters of the actor's shapes, with other values."""
-    if not isinstance(acting, nn.Module):
-        return False
-    in_collector = [param for param in acting.parameters() if not param.is_meta]
-    in_loss = list(actor.parameters())
-    return shapes(in_collector) == shapes(in_loss) and digests(in_collector) != digests(in_loss)
 
 
 def _first_name(modules: Sequence[object]) -> str:

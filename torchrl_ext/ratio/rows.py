@@ -1,6 +1,7 @@
 """Fingerprint the rows of a batch, to find them again after it has been shuffled and cut up.
 
-Rows are known by their contents, since adding an index would change the user's data.
+Rows are known by their contents, since adding an index would change the user's data. Both the
+ratio check (``collected.py``) and the loop check's ``RowTable`` match rows by these fingerprints.
 """
 
 import functools
@@ -12,6 +13,13 @@ from torch import Tensor
 
 # Fewer features can only make rows look alike, which hides a change and never invents one.
 _MAX_FEATURES = 256
+
+
+def spread_features(tensor: Tensor, rows: int) -> Tensor:
+    """Reshape to ``[rows, features]``. Of more than 256 features, evenly spread ones are kept."""
+    features = tensor.detach().reshape(rows, -1)
+    stride = max(math.ceil(features.shape[1] / _MAX_FEATURES), 1)
+    return features[:, ::stride]
 
 
 def fingerprint_rows(tensors: Iterable[Tensor], rows: int, salt: int = 0) -> np.ndarray:
@@ -28,9 +36,7 @@ def fingerprint_rows(tensors: Iterable[Tensor], rows: int, salt: int = 0) -> np.
     """
     total = np.zeros(rows, dtype=np.uint64)
     for index, tensor in enumerate(tensors):
-        features = tensor.detach().reshape(rows, -1)
-        stride = max(math.ceil(features.shape[1] / _MAX_FEATURES), 1)
-        bits = features[:, ::stride].float().cpu().numpy().view(np.uint32)
+        bits = spread_features(tensor, rows).float().cpu().numpy().view(np.uint32)
         total += bits @ _coefficients(salt, index)[: bits.shape[1]]
     return total
 

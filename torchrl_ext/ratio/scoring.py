@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
     InteractionType,
@@ -29,8 +29,8 @@ from torchrl.trainers import Trainer
 from torchrl_ext.common.devices import ambient_autocast
 from torchrl_ext.common.networks import heads
 from torchrl_ext.common.restore_state import SameState
-from torchrl_ext.common.rollouts import real_rows
-from torchrl_ext.rules.objects import shapes
+from torchrl_ext.common.rollouts import declared_keys, key_list, real_rows
+from torchrl_ext.common.tensors import shapes
 
 
 class Score(NamedTuple):
@@ -149,8 +149,8 @@ class Scorer:
 def scorer_of_policy(policy: object) -> Scorer:
     """Return a scorer for the actor in ``policy``. Raises ``TypeError`` if it has none."""
     actor = _actor_in(policy)
-    actions = _key_list(actor, "dist_sample_keys", default=["action"])
-    log_probs = _key_list(actor, "log_prob_keys", default=["action_log_prob"])
+    actions = key_list(getattr(actor, "dist_sample_keys", None)) or ["action"]
+    log_probs = key_list(getattr(actor, "log_prob_keys", None)) or ["action_log_prob"]
     return Scorer(actor, actions, log_probs)
 
 
@@ -169,10 +169,10 @@ def scorer_of_loss(loss: object, collector: object, stepper: object) -> Scorer:
     """
     actor = getattr(loss, "actor_network", None)
     scorer = scorer_of_policy(getattr(collector, "policy", None) if actor is None else actor)
+    if log_prob_keys := declared_keys(loss, "sample_log_prob"):
+        scorer.log_prob_keys = log_prob_keys
+        scorer.action_keys = declared_keys(loss, "action") or scorer.action_keys
     keys = getattr(loss, "tensor_keys", None)
-    if getattr(keys, "sample_log_prob", None) is not None:
-        scorer.log_prob_keys = _key_list(keys, "sample_log_prob", default=[])
-        scorer.action_keys = _key_list(keys, "action", default=scorer.action_keys)
     scorer.per_ratio_keys = (getattr(keys, "advantage", "advantage"), getattr(keys, "value", "_"))
     if isinstance(loss, LossModule):
         scorer.exploration = loss.deterministic_sampling_mode
@@ -230,13 +230,6 @@ def _swapped_in(params: TensorDictBase, module: nn.Module) -> Iterator[None]:
 
 def _absent(data: TensorDictBase, keys: list[NestedKey]) -> list[NestedKey]:
     return [key for key in keys if data.get(key, None) is None]
-
-
-def _key_list(owner: object, name: str, default: list[NestedKey]) -> list[NestedKey]:
-    """Read an attribute that may hold one key, a list of them, or nothing."""
-    keys = getattr(owner, name, None) or default
-    keys = keys if isinstance(keys, list) else [keys]
-    return [unravel_key(key) for key in keys]
 
 
 def _log_probs(dist: Distribution, data: TensorDictBase, keys: list[NestedKey]) -> list[Tensor]:

@@ -7,9 +7,9 @@ from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.objectives.value import TD0Estimator
 from torchrl.trainers import RewardNormalizer
 
+from torchrl_ext.common.networks import modules_of_kind
 from torchrl_ext.loop.estimators import EstimatorSource, loss_key
 from torchrl_ext.rules.forecast import Forecast
-from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import EPOCH_HOOK, Cause, rule
 
 

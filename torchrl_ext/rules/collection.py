@@ -9,14 +9,13 @@ from torchrl.envs import ActionMask, EnvBase
 from torchrl.modules import EGreedyModule
 from torchrl.trainers import LogValidationReward
 
-from torchrl_ext.common.networks import modules_of
+from torchrl_ext.common.networks import modules_of, modules_of_kind
 from torchrl_ext.common.rollouts import key_name
 from torchrl_ext.host.environments import inside, layers
 from torchrl_ext.loop.recognise import display_name
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.objects import names_looked_up, objects_in
 from torchrl_ext.rules.parts import ExplorationSchedule, Parts, schedules_in
-from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import Cause, rule
 from torchrl_ext.rules.setup import callables_of, ids_of
 

@@ -12,9 +12,10 @@ from functools import cached_property
 from torchrl.data import SamplerWithoutReplacement, SliceSampler
 
 from torchrl_ext.common.findings import Refusal
+from torchrl_ext.common.networks import Kind
 from torchrl_ext.host.trainers import Op
 from torchrl_ext.loop.estimators import Per, loss_key, loss_source, stock_sources
-from torchrl_ext.loop.facts import Facts, Kind
+from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.n_step import NStep, n_steps_in
 from torchrl_ext.loop.plans import Estimation, PacingPlan, Plan, ValuePlan
 from torchrl_ext.loop.recognise import display_name

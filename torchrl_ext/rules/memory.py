@@ -6,9 +6,8 @@ from torch import nn
 from torchrl.modules import TransformerModule
 from torchrl.objectives import LossModule
 
-from torchrl_ext.common.networks import is_recurrent, state_keys
+from torchrl_ext.common.networks import is_recurrent, modules_of_kind, state_keys
 from torchrl_ext.rules.forecast import Forecast
-from torchrl_ext.rules.policy_faults import modules_of_kind
 from torchrl_ext.rules.rule import EPOCH_HOOK, Cause, rule
 
 _ROLES = ("actor", "critic", "value", "qvalue", "local_value")

@@ -1,4 +1,4 @@
-"""Walk the objects that a loss, a policy or an op refers to, and compare their tensors.
+"""Walk the objects that a loss, a policy or an op refers to.
 
 A user's loss may be any callable, and may keep its networks in attributes, closures or globals.
 The rules and the loop check find them all with this one walk. It is a search that may miss things,
@@ -10,11 +10,10 @@ import io
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
-from typing import TypeGuard, TypeVar, cast
+from typing import TypeGuard, cast
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -26,11 +25,10 @@ from torchrl.record.loggers import Logger
 from torchrl.trainers import Trainer
 
 from torchrl_ext.attach.hook import Hook
+from torchrl_ext.common.networks import Kind
 from torchrl_ext.common.origins import GYMNASIUM, PYTHON, TORCH, is_library_code, package_of
-from torchrl_ext.common.rollouts import key_name
+from torchrl_ext.common.tensors import tensors_of
 from torchrl_ext.host.modules import members_of, module_hooks
-
-Kind = TypeVar("Kind")
 
 _RUN_PARTS = (Trainer, BaseCollector, ReplayBuffer, EnvBase, Logger, Optimizer, LRScheduler, Hook)
 _HANDLES = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
@@ -134,40 +132,3 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
     variables = {name: function.__globals__[name] for name in global_names}
     variables |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
     return variables | {"__defaults__": function.__defaults__}
-
-
-def tensors_of(network: nn.Module | TensorDictBase) -> dict[str, Tensor]:
-    """Return the parameters and buffers of ``network`` that :func:`has_values`, by dotted name."""
-    if isinstance(network, TensorDictBase):
-        named = list(network.items(include_nested=True, leaves_only=True))
-    else:
-        named = [*network.named_parameters(), *network.named_buffers()]
-    return {key_name(key): tensor for key, tensor in named if has_values(tensor)}
-
-
-def has_values(tensor: object) -> TypeGuard[Tensor]:
-    """Return whether this is a tensor with floating-point numbers in it."""
-    if not isinstance(tensor, Tensor) or tensor.is_meta or nn.parameter.is_lazy(tensor):
-        return False
-    return tensor.is_floating_point() and tensor.numel() > 0
-
-
-def storage_address(tensor: Tensor) -> int:
-    """Return a number that is equal for a tensor and all its views."""
-    return tensor.untyped_storage().data_ptr()
-
-
-def digest(tensor: Tensor) -> tuple[float, ...]:
-    """Return a few numbers that are equal for equal tensors, and in practice for no others."""
-    values = tensor.detach().cpu().double().nan_to_num()
-    return (*tensor.shape, values.sum().item(), values.square().sum().item())
-
-
-def digests(tensors: Iterable[Tensor]) -> list[tuple[float, ...]]:
-    """Return the :func:`digest` of each tensor."""
-    return [digest(tensor) for tensor in tensors]
-
-
-def shapes(tensors: Iterable[Tensor]) -> list[torch.Size]:
-    """Return the shape of each tensor."""
-    return [tensor.shape for tensor in tensors]

@@ -1,6 +1,6 @@
 """Rules on the optimizers: each trainable parameter is stepped, once, at the scheduled rate."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torchrl_ext.common.numbers import some
 from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.objects import objects_in
+from torchrl_ext.rules.parts import listed_twice
 from torchrl_ext.rules.rule import Cause, rule
 from torchrl_ext.rules.setup import callables_of
 
@@ -69,14 +70,10 @@ def layers_left_out(loop: Forecast) -> Iterator[Cause]:
     "any",
     so="each update steps them twice, as if with a higher learning rate.",
 )
-def listed_twice(loop: Forecast) -> Iterator[Cause]:
+def stepped_twice(loop: Forecast) -> Iterator[Cause]:
     """An optimizer lists a parameter twice."""
     for optimizer in loop.setup.optimizers:
-        counts: Counter[Tensor] = Counter()
-        for group in optimizer.param_groups:
-            counts.update(group["params"])
-        names = [name for param, name in loop.setup.param_names.items() if counts[param] > 1]
-        if names:
+        if names := loop.setup.names_of(listed_twice(optimizer)):
             yield Cause(
                 f"{len(names)} trainable tensors are duplicates in the optimizer ({some(names)})",
                 "Build the optimizer from loss.parameters(), which lists shared weights once.",

@@ -3,7 +3,8 @@
 The rules reach this through ``Setup``, and the loop check through its ``Record``.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import NamedTuple
@@ -18,13 +19,14 @@ from torchrl.envs import Transform, TransformedEnv
 from torchrl.objectives import LossModule
 
 from torchrl_ext.common.networks import modules_of
-from torchrl_ext.common.rollouts import Key, path_of
+from torchrl_ext.common.rollouts import Key, declared_keys, path_of
+from torchrl_ext.common.tensors import has_values, tensors_of
 from torchrl_ext.host.environments import layers
 from torchrl_ext.host.modules import chosen_estimator, undecorated
 from torchrl_ext.host.rollouts import local_env
 from torchrl_ext.loop.recognise import estimator_in
 from torchrl_ext.loop.replay import is_remote
-from torchrl_ext.rules.objects import has_values, objects_in, reachable, tensors_of
+from torchrl_ext.rules.objects import objects_in, reachable
 
 # TorchRL's default keys, where they differ from their names in a loss's ``tensor_keys``.
 _DEFAULT_KEYS = {"value": "state_value", "sample_log_prob": "action_log_prob"}
@@ -114,10 +116,8 @@ class Parts:
 
     def key(self, name: str) -> Key:
         """Return the key that the loss has for ``name``, such as ``"reward"``, or the default."""
-        key = getattr(getattr(self.loss, "tensor_keys", None), name, None)
-        key = key or _DEFAULT_KEYS.get(name, name)
-        # A composite policy has one action key for each head.
-        return path_of(unravel_key(key[0] if isinstance(key, list) else key))
+        keys = declared_keys(self.loss, name) or [_DEFAULT_KEYS.get(name, name)]
+        return path_of(keys[0])
 
     @cached_property
     def param_names(self) -> dict[Tensor, str]:
@@ -127,6 +127,10 @@ class Parts:
             if isinstance(part, Tensor) and _is_parameter(part):
                 names.setdefault(part, path)
         return names
+
+    def names_of(self, params: Collection[Tensor]) -> list[str]:
+        """Name parameters of the loss, in its order."""
+        return [name for param, name in self.param_names.items() if param in params]
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -216,6 +220,19 @@ def groups_of(optimizers: Iterable[Optimizer]) -> dict[Tensor, dict[str, float]]
         for group in optimizer.param_groups:
             groups |= dict.fromkeys(group["params"], group)
     return groups
+
+
+def listed_twice(optimizer: Optimizer) -> set[Tensor]:
+    """Return the parameters that ``optimizer`` has more than once, and so steps more than once."""
+    counts: Counter[Tensor] = Counter()
+    for group in optimizer.param_groups:
+        counts.update(group["params"])
+    return more_than_once(counts)
+
+
+def more_than_once(counts: Counter[Tensor]) -> set[Tensor]:
+    """Return the parameters whose count is above 1."""
+    return {param for param, count in counts.items() if count > 1}
 
 
 def _is_parameter(tensor: Tensor) -> bool:

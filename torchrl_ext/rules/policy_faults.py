@@ -16,8 +16,7 @@ from torchrl import modules
 from torchrl.data.tensor_specs import Composite, ContinuousBox
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from torchrl_ext.common.networks import BATCH_NORMS, heads, modules_of
-from torchrl_ext.rules.objects import Kind
+from torchrl_ext.common.networks import BATCH_NORMS, heads, modules_of, modules_of_kind
 
 NORMALISATION = "normalisation inside the policy"
 
@@ -132,11 +131,6 @@ _EXPLORATION_MODULES = (
     modules.OrnsteinUhlenbeckProcessModule,
 )
 _BOUNDED_DISTRIBUTIONS = (modules.TanhNormal, modules.TruncatedNormal, Beta)
-
-
-def modules_of_kind(policy: object, *kinds: type[Kind]) -> list[Kind]:
-    """Return the submodules of ``policy``, itself included, that are of one of these classes."""
-    return [module for module in modules_of(policy) if isinstance(module, kinds)]
 
 
 def _steps(policy: object) -> list[TensorDictModuleBase]:

@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_ext.attach.hook import EstimatingHook
+from torchrl_ext.common.networks import Kind
 from torchrl_ext.common.rollouts import path_of
 from torchrl_ext.host.trainers import STAGES, Op
 from torchrl_ext.loop.facts import Facts
 from torchrl_ext.loop.recognise import estimator_in, is_built_in
-from torchrl_ext.rules.objects import Kind, names_looked_up, objects_in
+from torchrl_ext.rules.objects import names_looked_up, objects_in
 from torchrl_ext.rules.parts import Parts, groups_of
 
 

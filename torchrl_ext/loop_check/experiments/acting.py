@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import PPOLoss
 
+from torchrl_ext.loop.collector_weights import outdated_params
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.notes import note
@@ -19,7 +19,7 @@ from torchrl_ext.loop_check.stages import ACTING, Findings
 from torchrl_ext.loop_check.target_networks import lagging_pairs
 from torchrl_ext.ratio.log_probs import LogProbReport
 from torchrl_ext.ratio.ratio_watch import RatioWatch
-from torchrl_ext.rules.objects import digest, digests, objects_in, shapes
+from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.policy_faults import batch_statistics
 
 STALE = ACTING.fault(
@@ -129,22 +129,10 @@ def policy_follows(record: Record) -> Findings:
 
 
 def _never_updated(record: Record, policy: nn.Module) -> list[str]:
-    """Name the policy's parameters that stand still in a copy of one of the loss's networks.
-
-    A network of another form is a behaviour policy or a teacher, and is not meant to follow.
-    """
-    forms = [shapes(network.parameters()) for network in objects_in(record.loss, nn.Module)]
-    copied: set[nn.Parameter] = set()
-    for module in objects_in(policy, TensorDictModuleBase):
-        if shapes(module.parameters()) in forms:
-            copied.update(module.parameters())
-    still = copied - record.moved(copied)
-    current = digests(record.param_names)  # a frozen weight stands still, and is up to date
-    return [
-        name
-        for name, param in policy.named_parameters()
-        if param in still and digest(param) not in current
-    ]
+    """Name the policy's parameters that differ from the learner's, and stand still."""
+    outdated = outdated_params(policy, objects_in(record.loss, nn.Module))
+    still = outdated - record.moved(outdated)
+    return [name for name, param in policy.named_parameters() if param in still]
 
 
 @ACTING.experiment("the learner's network gives the stored outputs")

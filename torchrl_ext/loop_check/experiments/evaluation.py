@@ -20,6 +20,7 @@ from torchrl.envs import (
 
 from torchrl_ext.common.findings import Finding
 from torchrl_ext.common.networks import modules_of
+from torchrl_ext.common.tensors import shapes
 from torchrl_ext.host.environments import layers
 from torchrl_ext.loop_check.experiments.actions import policy_rows
 from torchrl_ext.loop_check.experiments.exploration import greedy_and_sampled
@@ -28,7 +29,6 @@ from torchrl_ext.loop_check.preconditions import applies_if, required
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import count_of, fraction, near
 from torchrl_ext.loop_check.stages import EVALUATION, Findings
-from torchrl_ext.rules.objects import shapes
 from torchrl_ext.rules.policy_faults import active_dropout, batch_statistics
 
 SAME_ENV = EVALUATION.fault(

@@ -21,6 +21,7 @@ from torchrl_ext.loop_check.rows import count_of, fraction, tensors_by_key
 from torchrl_ext.loop_check.stages import STEPS, Fault, Findings
 from torchrl_ext.loop_check.target_networks import target_pairs
 from torchrl_ext.rules.objects import objects_in
+from torchrl_ext.rules.parts import listed_twice, more_than_once
 
 LEFT_OUT = STEPS.fault(
     "weights in no optimizer",
@@ -126,10 +127,6 @@ def _report(record: Record, fault: Fault, params: Collection[Tensor], what: str)
     return fault.in_tensors(record.names_of(params), f"trainable tensors {what}")
 
 
-def _more_than_once(counts: Counter[Tensor]) -> set[Tensor]:
-    return {param for param, count in counts.items() if count > 1}
-
-
 @STEPS.experiment("every trained weight moves")
 def weights_move(record: Record) -> Findings:
     """Compare each trainable parameter with its first value, and ask the copy why one has stayed.
@@ -225,9 +222,8 @@ def gradients_reach_one_step(record: Record) -> Findings:
     that ``zero_grad`` comes too early.
     """
     for optimizer in record.optimizers:
-        listed = Counter(param for group in optimizer.param_groups for param in group["params"])
         yield from _report(
-            record, STEPPED_TWICE, _more_than_once(listed), "are duplicates in the optimizer"
+            record, STEPPED_TWICE, listed_twice(optimizer), "are duplicates in the optimizer"
         )
     log = record.gradient_log
     passes = [number for number, params in enumerate(log.passes) if params]
@@ -244,13 +240,13 @@ def gradients_reach_one_step(record: Record) -> Findings:
     yield from _report(
         record,
         STEPPED_TWICE,
-        _more_than_once(repeated),
+        more_than_once(repeated),
         "are stepped again on a gradient that an earlier step has used",
     )
     yield from _report(
         record,
         ACCUMULATES,
-        _more_than_once(accumulated),
+        more_than_once(accumulated),
         "are stepped on the sum of the new gradient and one that was never zeroed",
     )
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl.objectives import HardUpdate, SoftUpdate, TargetNetUpdater
 
 from torchrl_ext.common.networks import modules_of
+from torchrl_ext.common.tensors import params_of
 from torchrl_ext.loop.recognise import is_built_in
 from torchrl_ext.loop_check.preconditions import applies_if, wait_until
 from torchrl_ext.loop_check.probe import probe_of
@@ -19,7 +20,6 @@ from torchrl_ext.loop_check.target_networks import (
     history,
     lagging_pairs,
     networks_of,
-    params_of,
     target_pairs,
 )
 from torchrl_ext.rules.targets import LONGEST_INTERVAL, too_slow

@@ -10,13 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.common.rollouts import MASK
+from torchrl_ext.common.tensors import digest
 from torchrl_ext.host.environments import generator_of
 from torchrl_ext.loop_check.notes import note
 from torchrl_ext.loop_check.preconditions import applies_if
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import near
 from torchrl_ext.loop_check.stages import VARIETY, Findings
-from torchrl_ext.rules.objects import digest
 
 IDENTICAL = VARIETY.fault(
     "identical twins",
