@@ -1,6 +1,7 @@
 """LoopCheckHook names faults, is silent on sound programs, and leaves the run as it was."""
 
 import gc
+import itertools
 import random
 import re
 import warnings
@@ -27,7 +28,7 @@ from torchrl_ext.host.trainers import ops_at
 from torchrl_ext.loop_check.report import FAULTS, STAGES
 from torchrl_ext.loop_check.rows import AMBIGUOUS, MISSING, RowTable
 from torchrl_ext.rules.hook import RuleHook
-from torchrl_ext.rules.table import NAMES
+from torchrl_ext.rules.table import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -208,6 +209,19 @@ def test_a_hard_update_that_does_not_come_is_a_fault_once_it_is_overdue(interval
     assert causes(checked(trainer).findings) == expected
 
 
+def test_an_op_under_a_decorator_may_still_update_the_target_later():
+    trainer, calls = planted.own_dqn(follow=lambda loss: None), itertools.count(1)
+    loss = trainer.loss_module
+
+    @torch.no_grad()
+    def copy_rarely():
+        if next(calls) % 500 == 0:
+            loss.target_q.load_state_dict(loss.q.state_dict())
+
+    hook = checked(planted.with_op(trainer, "post_optim", copy_rarely))
+    assert hook.findings == [] and "may update it later" in " ".join(str(hook).split())
+
+
 CALLS = 0
 
 
@@ -323,7 +337,7 @@ def test_the_report_is_short_and_claims_nothing_of_a_stage_whose_rule_is_broken(
     trainer.optim_steps_per_batch = 1
     said = str(checked(trainer))
     assert re.search("see explain .*partial epochs", said) and "held        minibatches" not in said
-    assert {name for stage in STAGES for name in stage.other_rules} <= NAMES
+    assert {rule.spoils for rule in RULES} <= {None, *(stage.name for stage in STAGES)}
 
 
 def test_bad_arguments_are_refused():

@@ -34,6 +34,11 @@ def has_values(tensor: object) -> TypeGuard[Tensor]:
     return tensor.is_floating_point() and tensor.numel() > 0
 
 
+def addresses(tensors: Iterable[Tensor]) -> set[int]:
+    """Return where each tensor starts in memory. A TorchRL loss holds views of its parameters."""
+    return {tensor.data_ptr() for tensor in tensors}
+
+
 def storage_address(tensor: Tensor) -> int:
     """Return a number that is equal for a tensor and all its views."""
     return tensor.untyped_storage().data_ptr()

@@ -67,6 +67,6 @@ def actor_params(record: Record) -> set[Tensor]:
     probe = probe_of(record)
     actor = getattr(record.loss, "actor_network", record.policy)
     # By their memory, since a TorchRL loss holds views of its networks' parameters.
-    addresses = {tensor.data_ptr() for tensor in objects_in(actor, Tensor) if has_values(tensor)}
+    in_actor = {tensor.data_ptr() for tensor in objects_in(actor, Tensor) if has_values(tensor)}
     learning = reached(probe.gradients(probe.log.objective))
-    return {param for param in learning if param.data_ptr() in addresses}
+    return {param for param in learning if param.data_ptr() in in_actor}

@@ -12,13 +12,12 @@ from tensordict import TensorDictBase
 from torchrl_ext.loop_check.notes import note
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.stages import VALUE_TARGETS, Findings
-from torchrl_ext.rules.discounts import DEFAULT_GAMMA
+from torchrl_ext.rules.discounts import DEFAULT_GAMMA, two_discounts
 from torchrl_ext.rules.parts import discounts_of
 
-DISCOUNT = VALUE_TARGETS.fault(
-    "wrong discount",
+DISCOUNT = VALUE_TARGETS.fault_of(
+    two_discounts,
     meaning="The value targets apply another discount than a gamma that you have set.",
-    so="the agent plans for another horizon than you meant.",
     fix="Give one gamma to the trainer or its estimator, to loss.make_value_estimator(gamma=...), "
     "and to any n-step or reward transform. A target that spans n steps needs gamma ** n.",
 )

@@ -21,6 +21,7 @@ from torchrl_ext.common.tensors import storage_address, tensors_of
 from torchrl_ext.loop_check.gradients import ParamGradients
 from torchrl_ext.loop_check.record import Loss
 from torchrl_ext.rules.objects import objects_in
+from torchrl_ext.rules.parts import ensembles_in
 
 
 class Slot(NamedTuple):
@@ -84,9 +85,8 @@ def pair_parameters(
 ) -> list[Variable]:
     """Group what either of two ``losses`` trains, given the gradients of each."""
     members: dict[Tensor, range] = {}
-    for params in objects_in(losses, TensorDictParams):
-        if params.batch_dims:
-            members |= dict.fromkeys(tensors_of(params).values(), range(len(params)))
+    for params in ensembles_in(losses):
+        members |= dict.fromkeys(tensors_of(params).values(), range(len(params)))
 
     shared = first.keys() & second.keys()
     groups: dict[Hashable, list[Slot]] = defaultdict(list)

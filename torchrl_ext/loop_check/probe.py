@@ -76,9 +76,8 @@ class LossProbe:
             # Experiments write to these, so none may be the run's own or an expanded view.
             if copied.data_ptr() != tensor.data_ptr() and copied.is_contiguous():
                 self.copies[tensor] = copied
-        for param in record.param_names:
-            if param in self.copies:
-                self.copies[param].data += _SHAKE * self.noise(param)
+                if tensor in record.param_names:
+                    copied.data += _SHAKE * self.noise(tensor)
 
     # Calls
 

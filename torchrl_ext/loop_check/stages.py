@@ -1,8 +1,8 @@
 """The stages of a training loop, the experiments on each, and the faults that these can name.
 
 This is the vocabulary of ``experiments/``. Each file there declares faults with
-:meth:`LoopStage.fault`, and experiments with :meth:`LoopStage.experiment`. An experiment is a
-generator that gets the run's :class:`Record`, and ends in one of four ways:
+:meth:`LoopStage.fault` or ``fault_of``, and experiments with :meth:`LoopStage.experiment`. An
+experiment is a generator that gets the run's :class:`Record`, and ends in one of four ways:
 
 - It yields findings. Only the first of each name is reported.
 - It returns without any, and the report says that its claim held.
@@ -20,6 +20,8 @@ from torchrl_ext.common.findings import Finding
 from torchrl_ext.common.numbers import some
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import count_of
+from torchrl_ext.rules.rule import Rule
+from torchrl_ext.rules.table import RULES
 
 Findings = Iterator[Finding]
 Test = Callable[[Record], Findings]
@@ -72,13 +74,10 @@ class LoopStage:
 
     Attributes:
         summary: What must hold in this stage, for the manual.
-        other_rules: The static rules about this stage that have no fault of the same name. The
-            report never says that a stage held if one of its rules is broken.
     """
 
     name: str
     summary: str
-    other_rules: tuple[str, ...] = ()
     experiments: list[Experiment] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
@@ -97,6 +96,18 @@ class LoopStage:
         self.faults.append(fault)
         return fault
 
+    def fault_of(self, rule: Rule, *, meaning: str, fix: str) -> Fault:
+        """Declare the fault of a static rule, under that rule's name and with its consequence.
+
+        The rule reads a trainer's setup. An experiment measures the run, also a hand-written one.
+        """
+        return self.fault(rule.name, meaning=meaning, so=rule.consequence, fix=fix)
+
+    @property
+    def other_rules(self) -> list[str]:
+        """The names of the static rules that say that this stage cannot hold if they are broken."""
+        return [rule.name for rule in RULES if rule.spoils == self.name]
+
     @property
     def fault_names(self) -> list[str]:
         """The names of this stage's faults."""
@@ -112,19 +123,16 @@ ACTING = LoopStage(
     "acting",
     "The collector has the learner's weights, and the learner's network gives the stored outputs. "
     "It explores as its schedule says, with legal actions that can span the action space.",
-    ("lag", "policy shared between threads"),
 )
 MINIBATCHES = LoopStage(
     "minibatches",
     "Sampled transitions are collected ones. The buffer holds each once, and each gets its turn. "
     "Recurrent networks and estimators get their rows in time order.",
-    ("lost warm-up", "memory lost in slices", "partial epochs", "stale rows", "uneven sampling"),
 )
 VALUE_TARGETS = LoopStage(
     "value targets",
     "A plain loop gives the same returns and advantages. A target that the loss builds moves with "
     "the reward and, by gamma, with the next state, until a termination.",
-    ("discarded gamma and lmbda", "n-step returns cut short", "values never refreshed"),
 )
 OBJECTIVE = LoopStage(
     "objective",
@@ -145,7 +153,6 @@ TARGET_NETWORKS = LoopStage(
     "target networks",
     "Each starts as a copy, is used, and follows its network, whole, neither at once nor too "
     "slowly.",
-    ("targets move too often", "unused target updater"),
 )
 VARIETY = LoopStage(
     "variety",

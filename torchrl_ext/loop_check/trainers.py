@@ -27,7 +27,7 @@ from torchrl_ext.loop_check.settings import LoopSettings
 from torchrl_ext.loop_check.watcher import Watcher
 from torchrl_ext.ratio.ratio_watch import is_lag_expected
 from torchrl_ext.rules.objects import objects_in, reachable
-from torchrl_ext.rules.setup import Setup
+from torchrl_ext.rules.setup import Setup, callables_of, ids_of
 
 # An op that holds one of these can tell how far the run has come.
 _CLOCKS = (
@@ -51,9 +51,7 @@ def loop_settings(facts: Facts) -> LoopSettings:
     trainer = facts.trainer
     setup = Setup(facts)
     senders = facts.of_type(UpdateWeights, "post_steps", "post_optim")
-    user_code: list[object] = [
-        partial(op.function, **op.kwargs) for op in setup.user_ops_in_training
-    ]
+    user_code = callables_of(setup.user_ops_in_training)
     # A user's stepper or subclass is handed the trainer, and so can reach all of it.
     if setup.user_stepper or not is_built_in(trainer):
         user_code.append(trainer)
@@ -69,7 +67,7 @@ def loop_settings(facts: Facts) -> LoopSettings:
         frame_skip=trainer.frame_skip,
         stepper=facts.stepper,
         estimator=setup.estimator,
-        may_change_later=partial(_may_change_later, {op: _counters(op) for op in user_code}),
+        may_change_later=partial(_may_change_later, [(op, _counters(op)) for op in user_code]),
     )
 
 
@@ -78,15 +76,15 @@ def _counters(op: object) -> list[int]:
     return [value for _, value in reachable(op) if isinstance(value, int)]
 
 
-def _may_change_later(ops: dict[object, list[int]], wanted: Iterable[object]) -> bool:
+def _may_change_later(ops: list[tuple[object, list[int]]], wanted: Iterable[object]) -> bool:
     """Whether an op can reach any of ``wanted``, and has a clock by which to act differently.
 
-    ``ops`` has the whole numbers that each op could reach when the run began.
+    ``ops`` has each op with the whole numbers that it could reach when the run began.
     """
-    ids = set(map(id, wanted))
-    for op, counters in ops.items():
+    ids = ids_of(wanted)
+    for op, counters in ops:
         held = objects_in(op, object)
-        reaches = not ids.isdisjoint(map(id, held)) or objects_in(held, Trainer)
+        reaches = not ids.isdisjoint(ids_of(held)) or objects_in(held, Trainer)
         has_clock = objects_in(held, *_CLOCKS) or _counters(op) != counters
         if reaches and has_clock:
             return True

@@ -9,6 +9,6 @@
 - ``hook`` is the base of the hooks that enforce rules.
 - Each other module holds the rules of one topic.
 
-To add a rule, write one function under ``@rule`` in the module of its topic, and add a trainer
-that breaks it to ``tests/rules/broken.py``.
+To add a rule, write one function under ``@rule`` in the module of its topic, add a trainer that
+breaks it to ``tests/rules/broken.py``, and run ``docs/list_findings.py``.
 """

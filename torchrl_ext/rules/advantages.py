@@ -1,13 +1,14 @@
 """Rules on how advantages are estimated: on which rows, how often, and with which critic."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.objectives.value import TD0Estimator
 from torchrl.trainers import RewardNormalizer
 
 from torchrl_ext.common.networks import modules_of_kind
+from torchrl_ext.common.tensors import addresses
 from torchrl_ext.loop.estimators import EstimatorSource, loss_key
 from torchrl_ext.rules.forecast import Forecast
 from torchrl_ext.rules.rule import EPOCH_HOOK, Cause, rule
@@ -90,6 +91,7 @@ def perhaps_shuffled(loop: Forecast) -> Iterator[Cause]:
     "wrong",
     "on-policy",
     so="any that you gave the trainer have no effect.",
+    spoils="value targets",
 )
 def discarded_rates(loop: Forecast) -> Iterator[Cause]:
     """``add_gae=False`` has discarded the trainer's ``gamma`` and ``lmbda``, and the loss was given
@@ -128,7 +130,13 @@ def _rerun_by_hooks(loop: Forecast) -> list[object]:
 _GIVE_THE_CRITIC = "Give it the critic, without skip_existing, or use RolloutValueHook."
 
 
-@rule("values never refreshed", "wrong", "on-policy", so="every estimate repeats the first.")
+@rule(
+    "values never refreshed",
+    "wrong",
+    "on-policy",
+    so="every estimate repeats the first.",
+    spoils="value targets",
+)
 def stored_values(loop: Forecast) -> Iterator[Cause]:
     """An epoch or in-loss hook has an estimator with ``value_network=None``."""
     if loop.facts.user_ops("pre_epoch", "process_optim_batch"):  # they may write new values
@@ -142,15 +150,12 @@ def stored_values(loop: Forecast) -> Iterator[Cause]:
     "unusual",
     "on-policy",
     so="every estimate repeats the first if the rollout holds values.",
+    spoils="value targets",
 )
 def skipped_values(loop: Forecast) -> Iterator[Cause]:
     """An epoch or in-loss hook has an estimator with ``skip_existing=True``."""
     if any(getattr(found, "skip_existing", None) for found in _rerun_by_hooks(loop)):
         yield Cause("the estimator has skip_existing=True", _GIVE_THE_CRITIC)
-
-
-def _addresses(params: Iterable[Tensor]) -> set[int]:
-    return {param.data_ptr() for param in params}
 
 
 def _never_learns(loop: Forecast, critic: nn.Module | None) -> bool:
@@ -159,7 +164,7 @@ def _never_learns(loop: Forecast, critic: nn.Module | None) -> bool:
     if trained is None or critic in (None, trained):
         return False
     params = list(critic.parameters())
-    is_trained = _addresses(params) & _addresses([*trained.parameters(), *loop.setup.groups])
+    is_trained = addresses(params) & addresses([*trained.parameters(), *loop.setup.groups])
     return bool(params) and not is_trained and not loop.setup.user_can_reach(params)
 
 

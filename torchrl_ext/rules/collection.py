@@ -79,7 +79,7 @@ def constant_noise(loop: Forecast) -> Iterator[Cause]:
 def unmasked_noise(loop: Forecast) -> Iterator[Cause]:
     """The actor has an action mask, and its ``EGreedyModule`` has none."""
     setup = loop.setup
-    keys = [key for part in setup.networks if (key := getattr(part, "action_mask_key", None))]
+    keys = setup.mask_keys
     # An ActionMask transform masks the action spec, from which the random actions are drawn.
     if not keys or objects_in(setup.transforms, ActionMask):
         return
@@ -147,6 +147,7 @@ def borrowed_environment(loop: Forecast) -> Iterator[Cause]:
     "wrong",
     "off-policy",
     so="the collector also acts with whatever the loss swaps in, such as the target's weights.",
+    spoils="acting",
 )
 def shared_policy(loop: Forecast) -> Iterator[Cause]:
     """A collector's thread runs the loss's own modules, into which the loss swaps the target's

@@ -124,6 +124,7 @@ def cut_short(n_steps: int, steps: int) -> Iterator[Cause]:
     "wrong",
     "off-policy",
     so="the loss learns from shorter returns than you asked for.",
+    spoils="value targets",
 )
 def short_rollouts(loop: Forecast) -> Iterator[Cause]:
     """Rollouts are so short that ``MultiStep`` ends more than a tenth of its returns early."""

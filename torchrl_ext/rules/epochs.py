@@ -20,6 +20,7 @@ _WHOLE_PASSES = "trainer.optim_steps_per_batch = None"
     "unusual",
     "on-policy",
     so="an epoch repeats some transitions and misses others.",
+    spoils="minibatches",
 )
 def uneven(loop: Forecast) -> Iterator[Cause]:
     """An epoch repeats some transitions and misses others. A value hook fixes the windows of
@@ -62,7 +63,13 @@ def empty(loop: Forecast) -> Iterator[Cause]:
         yield Cause("optim_steps_per_batch is exactly one pass", _WHOLE_PASSES)
 
 
-@rule("partial epochs", "wrong", "on-policy", so="some rows of a rollout are never used.")
+@rule(
+    "partial epochs",
+    "wrong",
+    "on-policy",
+    so="some rows of a rollout are never used.",
+    spoils="minibatches",
+)
 def partial(loop: Forecast) -> Iterator[Cause]:
     """``optim_steps_per_batch`` is less than one pass."""
     steps, length = loop.steps_per_epoch, _stock_pass_length(loop)
@@ -90,6 +97,7 @@ def _wrong_capacity(loop: Forecast) -> Cause:
     "on-policy",
     so="epochs also train on older rollouts.",
     fixed_by_hook=True,
+    spoils="minibatches",
 )
 def stale(loop: Forecast) -> Iterator[Cause]:
     """The buffer is larger than a rollout."""

@@ -65,6 +65,7 @@ def memory_on_shuffled_rows(loop: Forecast) -> Iterator[Cause]:
     "on-policy",
     so="the loss sees other outputs than the rollout had.",
     fixed_by_hook=True,
+    spoils="minibatches",
 )
 def memory_in_slices(loop: Forecast) -> Iterator[Cause]:
     """A network starts each slice of a trajectory without its memory. A ``TransformerModule``

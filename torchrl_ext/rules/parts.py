@@ -10,7 +10,8 @@ from numbers import Real
 from typing import NamedTuple
 
 import torch
-from tensordict import TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.collectors import BaseCollector
@@ -114,6 +115,11 @@ class Parts:
                 keys += [path_of(unravel_key(key)) for key in listed]
         return list(dict.fromkeys(keys))
 
+    @property
+    def mask_keys(self) -> list[NestedKey]:
+        """The ``action_mask_key`` of each network that has one."""
+        return [key for part in self.networks if (key := getattr(part, "action_mask_key", None))]
+
     def key(self, name: str) -> Key:
         """Return the key that the loss has for ``name``, such as ``"reward"``, or the default."""
         keys = declared_keys(self.loss, name) or [_DEFAULT_KEYS.get(name, name)]
@@ -165,16 +171,26 @@ class Parts:
     @cached_property
     def transforms(self) -> list[nn.Module]:
         """The transforms of the environment in this process, and the modules within them."""
-        transforms = []
-        for layer in self.simulators:
-            if isinstance(layer, TransformedEnv):
-                transforms += modules_of(layer.transform)
-        return transforms
+        return transforms_of(self.local_env)
 
     @cached_property
     def simulators(self) -> list[object]:
         """The environment and those that it wraps, Gymnasium's too, from the outside in."""
         return list(layers(self.local_env))
+
+
+def transforms_of(env: object) -> list[nn.Module]:
+    """Return the transforms of ``env`` and of those that it wraps, and the modules within them."""
+    transforms = []
+    for layer in layers(env):
+        if isinstance(layer, TransformedEnv):
+            transforms += modules_of(layer.transform)
+    return transforms
+
+
+def ensembles_in(root: object) -> list[TensorDictParams]:
+    """Return the parameters of the networks that TorchRL has stacked, such as twin critics."""
+    return [params for params in objects_in(root, TensorDictParams) if params.batch_dims]
 
 
 def discount_of(owner: object) -> float | None:

@@ -125,7 +125,7 @@ def in_another_loss(loop: Forecast) -> Iterator[Cause]:
         yield from _causes(loop)
 
 
-@rule("lag", "unusual", "on-policy", so="the data is somewhat off-policy.")
+@rule("lag", "unusual", "on-policy", so="the data is somewhat off-policy.", spoils="acting")
 def lag(loop: Forecast) -> Iterator[Cause]:
     """An asynchronous collector acts on older weights, and the estimator is not ``VTrace``."""
     if loop.facts.lags and not _corrects_for_lag(loop):

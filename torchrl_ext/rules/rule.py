@@ -52,6 +52,8 @@ class Rule:
         consequence: What the fault does to training, as a clause that follows "so".
         meaning: When a trainer breaks it, in Markdown, for the manual.
         fixed_by_hook: Whether a hook of that subject removes the fault, and need not refuse.
+        spoils: A stage of the loop check, which its report does not call sound if this is broken.
+            A rule whose name is that of a fault of the stage needs none.
         test: Yields each cause that shows before a run. The others go to :meth:`broken_by`.
     """
 
@@ -61,6 +63,7 @@ class Rule:
     consequence: str
     meaning: str
     fixed_by_hook: bool = False
+    spoils: str | None = None
     test: Test = lambda loop: iter(())
 
     def finding(self, cause: Cause) -> Finding:
@@ -88,7 +91,13 @@ RULES: list[Rule] = []
 
 
 def rule(
-    name: str, severity: Severity, subject: Subject, *, so: str, fixed_by_hook: bool = False
+    name: str,
+    severity: Severity,
+    subject: Subject,
+    *,
+    so: str,
+    fixed_by_hook: bool = False,
+    spoils: str | None = None,
 ) -> Callable[[Test], Rule]:
     """Return a decorator that turns a test into a :class:`Rule`, and adds that to the table.
 
@@ -101,12 +110,13 @@ def rule(
         subject: The trainers on which the test runs.
         so: What the fault does to training.
         fixed_by_hook: Whether registering a hook removes the fault.
+        spoils: The loop check's stage that cannot hold with this fault, such as ``"minibatches"``.
     """
 
     def add(test: Test) -> Rule:
         summary = (inspect.getdoc(test) or "").partition("\n\n")[0]
         meaning = summary.replace("\n", " ").replace("``", "`")
-        RULES.append(Rule(name, severity, subject, so, meaning, fixed_by_hook, test))
+        RULES.append(Rule(name, severity, subject, so, meaning, fixed_by_hook, spoils, test))
         return RULES[-1]
 
     return add

@@ -54,7 +54,14 @@ def stored_twice(loop: Forecast) -> Iterator[Cause]:
         yield Cause("the collector fills the buffer, and yields no rollout", THROTTLE)
 
 
-@rule("lost warm-up", "wrong", "off-policy", so="they are never stored.", fixed_by_hook=True)
+@rule(
+    "lost warm-up",
+    "wrong",
+    "off-policy",
+    so="they are never stored.",
+    fixed_by_hook=True,
+    spoils="minibatches",
+)
 def lost_warm_up(loop: Forecast) -> Iterator[Cause]:
     """The rollouts of ``init_random_frames`` are never stored."""
     if loop.warm_up_lost:

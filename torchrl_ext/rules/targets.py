@@ -38,7 +38,14 @@ def never_updated(loop: Forecast) -> Iterator[Cause]:
         )
 
 
-@rule("unused target updater", "wrong", "any", so="it has no effect.", fixed_by_hook=True)
+@rule(
+    "unused target updater",
+    "wrong",
+    "any",
+    so="it has no effect.",
+    fixed_by_hook=True,
+    spoils="target networks",
+)
 def unused_updater(loop: Forecast) -> Iterator[Cause]:
     """``trainer.target_net_updater`` was assigned after the trainer was built."""
     stepped = loop.target.updaters
@@ -98,6 +105,7 @@ def slow(loop: Forecast) -> Iterator[Cause]:
     "unusual",
     "off-policy",
     so="they follow faster than their tau or interval suggests.",
+    spoils="target networks",
 )
 def hurried(loop: Forecast) -> Iterator[Cause]:
     """TD3's targets step after every update of the critic, where the paper waits for the actor's.

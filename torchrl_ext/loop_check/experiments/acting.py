@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives import PPOLoss
 
+from torchrl_ext.common.tensors import addresses
 from torchrl_ext.loop.collector_weights import outdated_params
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop.recognise import is_built_in
@@ -21,6 +22,7 @@ from torchrl_ext.ratio.log_probs import LogProbReport
 from torchrl_ext.ratio.ratio_watch import RatioWatch
 from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.policy_faults import batch_statistics
+from torchrl_ext.rules.ratio import in_a_policy_gradient
 
 STALE = ACTING.fault(
     "collector has stale weights",
@@ -36,11 +38,10 @@ TRAINING_MODE = ACTING.fault(
     so="an action depends on the other environments, and acting shifts the running statistics.",
     fix="Use LayerNorm, or keep the policy in eval() mode while it collects.",
 )
-RATIO = ACTING.fault(
-    "ratio does not start at 1",
+RATIO = ACTING.fault_of(
+    in_a_policy_gradient,
     meaning="Before a rollout's first update, the actor does not give the stored "
     "log-probabilities.",
-    so="the policy gradient is wrong.",
     fix="See the causes that LogProbCheckHook knows.",
 )
 
@@ -115,7 +116,7 @@ def policy_follows(record: Record) -> Findings:
     policy = required(record.policy)
     settings = record.settings
     applies_if(record.updates and not record.is_offline)
-    targets = {target.data_ptr() for target in lagging_pairs(record)}
+    targets = addresses(lagging_pairs(record))
     names = [name for name, param in policy.named_parameters() if param.data_ptr() in targets]
     yield from STALE.in_tensors(names, "of its tensors are the target network's")
     if names := _never_updated(record, policy):

@@ -29,6 +29,7 @@ from torchrl_ext.loop_check.rows import (
 )
 from torchrl_ext.loop_check.stages import ACTING, OBJECTIVE, VALUE_TARGETS, Findings
 from torchrl_ext.loop_check.target_networks import target_pairs
+from torchrl_ext.rules.collection import unmasked_noise
 
 OUT_OF_BOUNDS = ACTING.fault(
     "actions out of bounds",
@@ -51,10 +52,9 @@ SQUASHED_TWICE = ACTING.fault(
     so="they are squashed a second time, and the policy can never become sure.",
     fix="Remove the Softmax from the network's end, or pass its output as probs.",
 )
-ILLEGAL = ACTING.fault(
-    "masked actions taken",
+ILLEGAL = ACTING.fault_of(
+    unmasked_noise,
     meaning="The collector takes actions that the action mask forbids.",
-    so="the environment gets illegal actions, and the learner trains on them.",
     fix="Give action_mask_key to the actor and to its EGreedyModule, or use MaskedCategorical. "
     "For warm-up, append ActionMask() to the environment.",
 )
@@ -280,8 +280,4 @@ def targets_obey_the_mask(record: Record) -> Findings:
 
 def _mask_names(record: Record) -> list[str]:
     """The usual names of an action mask, and any that a network was given."""
-    names = list(_ACTION_MASKS)
-    for network in record.networks:
-        if key := getattr(network, "action_mask_key", None):
-            names.append(path_of(key)[-1])
-    return names
+    return [*_ACTION_MASKS, *(path_of(key)[-1] for key in record.mask_keys)]

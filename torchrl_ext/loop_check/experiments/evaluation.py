@@ -12,14 +12,12 @@ from torchrl.envs import (
     EnvBase,
     ObservationNorm,
     ParallelEnv,
-    TransformedEnv,
     VecNorm,
     VecNormV2,
     exploration_type,
 )
 
 from torchrl_ext.common.findings import Finding
-from torchrl_ext.common.networks import modules_of
 from torchrl_ext.common.tensors import shapes
 from torchrl_ext.host.environments import layers
 from torchrl_ext.loop_check.experiments.actions import policy_rows
@@ -29,12 +27,13 @@ from torchrl_ext.loop_check.preconditions import applies_if, required
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import count_of, fraction, near
 from torchrl_ext.loop_check.stages import EVALUATION, Findings
+from torchrl_ext.rules.collection import borrowed_environment
+from torchrl_ext.rules.parts import transforms_of
 from torchrl_ext.rules.policy_faults import active_dropout, batch_statistics
 
-SAME_ENV = EVALUATION.fault(
-    "evaluation in the training environment",
+SAME_ENV = EVALUATION.fault_of(
+    borrowed_environment,
     meaning="Evaluation runs episodes in the collector's environment.",
-    so="the episodes under way go on from another state than the policy has seen.",
     fix="Build a second environment for evaluation.",
 )
 CHANGES_TRAINING = EVALUATION.fault(
@@ -141,9 +140,8 @@ def _statistics(env: object, with_rewards: bool) -> Tensor:
         for name in ("obs_rms", "return_rms") if with_rewards else ("obs_rms",):
             if isinstance(moments := vars(layer).get(name), RunningMeanStd):  # Gymnasium's wrappers
                 found += [torch.as_tensor(moments.mean), torch.as_tensor(moments.var).sqrt()]
-        if isinstance(layer, TransformedEnv):
-            for transform in modules_of(layer.transform):
-                found += _statistics_of_transform(transform, with_rewards)
+    for transform in transforms_of(env):
+        found += _statistics_of_transform(transform, with_rewards)
     return torch.cat([tensor.detach().flatten().cpu().double() for tensor in found])
 
 

@@ -22,13 +22,13 @@ from torchrl_ext.loop_check.preconditions import applies_if, required, wait_unti
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import RowTable, count_of, fraction, near, tensors_by_key
 from torchrl_ext.loop_check.stages import ACTING, VARIETY, Findings
+from torchrl_ext.rules.collection import unused_explorer
 from torchrl_ext.rules.objects import objects_in
 from torchrl_ext.rules.parts import ExplorationSchedule
 
-GREEDY = ACTING.fault(
-    "no exploration",
+GREEDY = ACTING.fault_of(
+    unused_explorer,
     meaning="The collector takes greedy actions, though its policy or its schedule is random.",
-    so="the learner never sees what other actions would earn.",
     fix="Leave the collector's exploration_type at RANDOM, and put the exploration module last in "
     "the collector's policy: TensorDictSequential(actor, module).",
 )

@@ -31,6 +31,7 @@ from torchrl_ext.loop_check.rows import (
     same,
 )
 from torchrl_ext.loop_check.stages import MINIBATCHES, VALUE_TARGETS, Findings
+from torchrl_ext.rules.storing import frozen_priorities
 
 CHANGED = MINIBATCHES.fault(
     "rows changed on the way",
@@ -81,10 +82,9 @@ NO_ENDS = MINIBATCHES.fault(
     so="the learner never sees an episode end, or its final reward.",
     fix="Draw slices with TrajectorySampler, which gives every step its turn.",
 )
-SAME_PRIORITY = MINIBATCHES.fault(
-    "priorities never updated",
+SAME_PRIORITY = MINIBATCHES.fault_of(
+    frozen_priorities,
     meaning="Every row that a prioritized buffer gives has the same priority.",
-    so="prioritized replay draws uniformly.",
     fix="Call the buffer's update_tensordict_priority(minibatch) after the loss (on a trainer, at "
     "'post_loss'), and have the loss write the TD error under the buffer's priority_key.",
 )

@@ -29,6 +29,7 @@ from torchrl_ext.loop_check.rows import (
 )
 from torchrl_ext.loop_check.stages import OBJECTIVE, Findings
 from torchrl_ext.loop_check.target_networks import target_pairs
+from torchrl_ext.rules.ratio import unsummed
 
 WRONG_SIGN = OBJECTIVE.fault(
     "objective has the wrong sign",
@@ -68,10 +69,9 @@ BROADCAST = OBJECTIVE.fault(
     fix="Give both tensors the same shape, with squeeze(-1) or unsqueeze(-1). TorchRL's rewards, "
     "flags, values and advantages end in a dimension of 1, and log-probabilities do not.",
 )
-MANY_RATIOS = OBJECTIVE.fault(
-    "ratio for each action dimension",
+MANY_RATIOS = OBJECTIVE.fault_of(
+    unsummed,
     meaning="PPO gets several log-probabilities or advantages for one decision.",
-    so="PPO clips each dimension by itself, and not the ratio of the action.",
     fix="Use IndependentNormal or TanhNormal, or wrap the distribution in Independent(..., 1), so "
     "that the log-probability is summed over the action. Give the critic one output.",
 )

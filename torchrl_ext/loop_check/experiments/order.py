@@ -16,19 +16,19 @@ from torchrl_ext.loop_check.probe import probe_of
 from torchrl_ext.loop_check.record import Record
 from torchrl_ext.loop_check.rows import RowTable, same
 from torchrl_ext.loop_check.stages import MINIBATCHES, Findings
+from torchrl_ext.rules.advantages import shuffled
+from torchrl_ext.rules.memory import memory_on_shuffled_rows
 from torchrl_ext.rules.objects import objects_in
 
-SHUFFLED_MEMORY = MINIBATCHES.fault(
-    "recurrent network on shuffled rows",
+SHUFFLED_MEMORY = MINIBATCHES.fault_of(
+    memory_on_shuffled_rows,
     meaning="A recurrent layer runs along rows that are not consecutive steps.",
-    so="each step takes its memory from an unrelated one.",
     fix="Give the buffer sampler=TrajectorySampler(slice_len=...). Build a bare LSTM or GRU with "
     "batch_first=True if time comes second, and clear its state where 'is_init' is set.",
 )
-SHUFFLED_ADVANTAGES = MINIBATCHES.fault(
-    "advantages on shuffled rows",
+SHUFFLED_ADVANTAGES = MINIBATCHES.fault_of(
+    shuffled,
     meaning="An estimator that sums over time runs on rows that are not consecutive steps.",
-    so="each advantage sums the rewards of unrelated transitions.",
     fix="Estimate on the whole rollout, before its rows are shuffled. On a trainer, register "
     "EpochValueHook().",
 )

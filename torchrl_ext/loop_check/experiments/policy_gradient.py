@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from torch.nn.utils import get_total_norm
 from torchrl.modules import set_recurrent_mode
 
+from torchrl_ext.common.tensors import addresses
 from torchrl_ext.loop.estimators import ON_POLICY_LOSSES
 from torchrl_ext.loop_check.actor_and_critic import signal_key
 from torchrl_ext.loop_check.experiments.objective import IGNORED, WRONG_SIGN
@@ -116,9 +117,9 @@ def entropy_is_not_punished(record: Record) -> Findings:
 
     actor = probe.gradients(_entropy(probe, batch))
     applies_if(actor)
-    addresses = set(map(Tensor.data_ptr, actor))
+    in_actor = addresses(actor)
     critic = [
-        param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in addresses
+        param for param in probe.copies if param.ndim > 1 and param.data_ptr() not in in_actor
     ]
     with_critic = probe.objective_gradient(batch, actor)
     with probe.with_params(critic, torch.zeros_like):

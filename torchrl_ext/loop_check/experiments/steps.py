@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictParams
 from torch import Tensor
 
 from torchrl_ext.loop.recognise import is_built_in
@@ -20,8 +19,8 @@ from torchrl_ext.loop_check.record import Record, once_per_record
 from torchrl_ext.loop_check.rows import count_of, fraction, tensors_by_key
 from torchrl_ext.loop_check.stages import STEPS, Fault, Findings
 from torchrl_ext.loop_check.target_networks import target_pairs
-from torchrl_ext.rules.objects import objects_in
-from torchrl_ext.rules.parts import listed_twice, more_than_once
+from torchrl_ext.rules.optimizers import idle_scheduler, stepped_twice
+from torchrl_ext.rules.parts import ensembles_in, listed_twice, more_than_once
 
 LEFT_OUT = STEPS.fault(
     "weights in no optimizer",
@@ -46,10 +45,9 @@ STUCK = STEPS.fault(
     "sums only the entries whose names start with 'loss', or those in loss_components. Check that "
     "nothing overwrites the weights, and that the gradients are not clipped to 0.",
 )
-STEPPED_TWICE = STEPS.fault(
-    "weights stepped twice",
+STEPPED_TWICE = STEPS.fault_of(
+    stepped_twice,
     meaning="A weight is listed twice in an optimizer, or is stepped twice on one gradient.",
-    so="each update steps them twice, as if with a higher learning rate.",
     fix="List each parameter once, in one optimizer, and call step() once for each backward().",
 )
 ACCUMULATES = STEPS.fault(
@@ -98,10 +96,9 @@ UNCLIPPED = STEPS.fault(
     fix="In your own stepper or op, call clip_grad_norm_ after backward() and before step().",
 )
 # Only a static rule finds this one.
-IDLE_SCHEDULER = STEPS.fault(
-    "scheduler of another optimizer",
+STEPS.fault_of(
+    idle_scheduler,
     meaning="A scheduler sets the learning rate of an optimizer that does not train.",
-    so="the learning rate never changes.",
     fix="Build the scheduler on the optimizer that trains.",
 )
 RATE_OVERWRITTEN = STEPS.fault(
@@ -200,7 +197,7 @@ def ensemble_members_learn(record: Record) -> Findings:
 
     All should get one. The tensor moves if any of them does, which hides one that the loss omits.
     """
-    ensembles = [part for part in objects_in(record.loss, TensorDictParams) if part.batch_dims]
+    ensembles = ensembles_in(record.loss)
     applies_if(ensembles)
     probe = probe_of(record)
     gradients = probe.gradients(*probe.terms(record.minibatch).values())

@@ -22,7 +22,7 @@ from torchrl_ext.loop_check.target_networks import (
     networks_of,
     target_pairs,
 )
-from torchrl_ext.rules.targets import LONGEST_INTERVAL, too_slow
+from torchrl_ext.rules.targets import LONGEST_INTERVAL, slow, too_slow
 
 NEVER_UPDATED = TARGET_NETWORKS.fault(
     "target never updated",
@@ -54,10 +54,9 @@ MOVES_WRONGLY = TARGET_NETWORKS.fault(
     fix="Step it in one place, as target = (1 - tau) * target + tau * source, and keep its weights "
     "out of every optimizer.",
 )
-TOO_SLOW = TARGET_NETWORKS.fault(
-    "target too slow",
+TOO_SLOW = TARGET_NETWORKS.fault_of(
+    slow,
     meaning="A target network lags so far that it can hardly follow within the run.",
-    so="values spread backwards far too slowly.",
     fix="Step a SoftUpdate after every update. At a long interval, use a HardUpdate.",
 )
 OTHER_START = TARGET_NETWORKS.fault(

@@ -26,7 +26,8 @@ from torchrl_ext.loop_check.rows import (
     tensors_by_key,
 )
 from torchrl_ext.loop_check.stages import TRANSITIONS, Findings
-from torchrl_ext.rules.collection import shared_slots
+from torchrl_ext.rules.collection import shared_instance, shared_slots
+from torchrl_ext.rules.objects import objects_in
 
 BROKEN_CHAIN = TRANSITIONS.fault(
     "rows do not follow each other",
@@ -84,10 +85,9 @@ TIME_LIMIT = TRANSITIONS.fault(
     fix="Report the time limit as truncated, with terminated=False, as StepCounter(max_steps) "
     "does. If the task really ends then, add the time to the observation.",
 )
-ONE_INSTANCE = TRANSITIONS.fault(
-    "one environment in every slot",
+ONE_INSTANCE = TRANSITIONS.fault_of(
+    shared_instance,
     meaning="Several slots of a batched environment hold the same instance.",
-    so="each slot's step continues from another slot's.",
     fix="Have the function that makes an environment build a new one on every call.",
 )
 
@@ -360,6 +360,6 @@ def _stands_out(chosen: Tensor, others: Tensor) -> bool:
 
 def time_limit(record: Record) -> int | None:
     """Return the most steps that a transform or a wrapper allows an episode, if any does."""
-    limits = [part.max_steps for part in record.transforms if isinstance(part, StepCounter)]
+    limits = [part.max_steps for part in objects_in(record.transforms, StepCounter)]
     limits += map(step_limit, record.simulators)
     return min(filter(None, limits), default=None)
