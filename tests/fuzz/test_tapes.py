@@ -62,13 +62,13 @@ def check(program, exact=True, compare=assert_same_bits):
     for turn, odd in enumerate(SHARES_OF_ODD_VALUES * 2, 1):
         if turn == len(SHARES_OF_ODD_VALUES):
             tape.compile(exact)
-        twin, inputs = program.state(turn), program.inputs(turn, odd)
-        for name, tensor in twin.items():
+        eager_state, inputs = program.state(turn), program.inputs(turn, odd)
+        for name, tensor in eager_state.items():
             state[name].data.copy_(tensor.detach())
         copies = {name: tensor.clone() for name, tensor in inputs.items()}
         torch.default_generator.manual_seed(turn)
         try:
-            expected = effects(program(copies | twin), copies, twin)
+            expected = effects(program(copies | eager_state), copies, eager_state)
         except (RuntimeError, IndexError):  # such as an index out of range
             continue
         torch.default_generator.manual_seed(turn)

@@ -115,7 +115,7 @@ def bind(step: Bound) -> Calls:
     return [_through_public_api(variant, args, kwargs | outs, kwargs | {"out": public_out})]
 
 
-def _call_and_copy(call: Callable[[], Any], targets: list[Tensor | None]) -> None:
+def _call_and_copy(call: Callable[[], object], targets: list[Tensor | None]) -> None:
     for target, value in zip(targets, as_sequence(call()), strict=True):
         if target is not None:
             target.copy_(value)

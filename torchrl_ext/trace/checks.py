@@ -54,16 +54,17 @@ class CheckedTape:
         compile_at: The replay before which it is compiled. Its owner sets that.
         first_unchecked: The first call that it has made since it last passed a check, if any.
         steps: How many operations the eager call makes.
-        places: For each guard, where the code is that it comes from.
         is_recorded_again: Whether the eager call of a check is to be recorded too.
         rounds_otherwise: Whether the tape has been seen to differ from the eager call in rounding.
     """
 
     def __init__(self, call: RecordedCall, state: PythonState) -> None:
-        self._state, self._watched = state, comparable(state)
+        self._state = state
+        self._watched = comparable(state)
         self._digest = self._digest_of(call)
         self.tape = Tape(*call)
-        self.steps, self.places = len(call.record.steps), call.record.places
+        self.steps = len(call.record.steps)
+        self._places = call.record.places
         self.replays = self.compile_at = 0
         self.first_unchecked: int | None = None
         self.is_recorded_again = self.rounds_otherwise = False
@@ -81,6 +82,11 @@ class CheckedTape:
     def is_due(self, inputs: Values) -> bool:
         """Whether the next replay, on ``inputs``, is to be checked."""
         return self.replays >= self._next_check or bool(self._flags and self._set_flags(inputs))
+
+    def place_of_last_guard(self, path: Sequence[object]) -> str:
+        """Where the code is at which a replay that took ``path`` has stopped, for a message."""
+        # A replay may also stop with an error, in a tape that has no guard.
+        return "".join(self._places[len(path) - 1 : len(path)])
 
     def surroundings(self) -> dict[str, Tensor]:
         """What a call may change besides its inputs and results: memory, and the generators."""
@@ -127,7 +133,7 @@ class CheckedTape:
         elif self._digest_of(again) != self._digest:
             return wrong[0]
         gap = min(self.replays, USUAL_GAP) * self._gaps.uniform(*GAP_FACTORS)
-        self._next_check = self.replays + round(gap) - 1
+        self._next_check = self.replays + round(gap) - 1  # the checked replay counts too
         self._flags -= Counter(self._set_flags(inputs))
         self.first_unchecked = None
         return None

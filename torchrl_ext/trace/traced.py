@@ -9,6 +9,7 @@ good replay adds. Once it is spent, all calls run eagerly.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from time import perf_counter
@@ -133,22 +134,12 @@ class Traced:
             RuntimeError: If a tape whose results have been used turns out to be wrong.
         """
         self.calls += 1
-        race = self._race
-        if race is None:
+        if self._race is None:
             return self._run(call, inputs, settings, undisturbed)
-        started = perf_counter()
-        if race.needs_replays:
-            results = self._run(call, inputs, settings, undisturbed)
-            if self._was_replayed:
-                race.replayed.append(perf_counter() - started)
-            return results
-        results, self._was_replayed = call(inputs), False
-        race.eager.append(perf_counter() - started)
-        if race.is_over:
-            self._race = None
-            if race.is_lost:
-                self._give_up(race.reason)
-        return results
+        if self._race.needs_replays:
+            replay = partial(self._run, call, inputs, settings, undisturbed)
+            return self._time_a_replay(self._race, replay)
+        return self._time_an_eager_call(self._race, partial(call, inputs))
 
     @property
     def changes_nothing(self) -> bool:
@@ -171,6 +162,24 @@ class Traced:
         self.calls += 1
         self._warn_once(reason)
 
+    def _time_a_replay(self, race: Race, run: Callable[[], Tensors]) -> Tensors:
+        started = perf_counter()
+        results = run()
+        if self._was_replayed:  # and not checked, or recorded
+            race.replayed.append(perf_counter() - started)
+        return results
+
+    def _time_an_eager_call(self, race: Race, run: Callable[[], Tensors]) -> Tensors:
+        started = perf_counter()
+        results = run()
+        race.eager.append(perf_counter() - started)
+        self._was_replayed = False
+        if race.is_over:
+            self._race = None
+            if race.is_lost:
+                self._give_up(race.reason)
+        return results
+
     def _run(self, call: Call, inputs: Inputs, settings: object, undisturbed: bool) -> Tensors:
         """Replay the tape that fits the inputs, if there is one. This runs at every step."""
         self.setback = None
@@ -184,7 +193,7 @@ class Traced:
         shape = (*inputs, *map(form, values))
         candidates = self._by_shape.get(shape)
         if candidates is None:
-            return self._meet(shape, call, inputs)
+            return self._call_new_shape(shape, call, inputs)
         # Each replay that fails shows more of what the guards are on these inputs.
         path: list[object] = []
         for checked in candidates:
@@ -209,12 +218,10 @@ class Traced:
                 if before is None:
                     return self._accept(checked, values)
                 return self._check(checked, before, call, inputs)
-            place = "".join(
-                checked.places[len(path) - 1 : len(path)]
-            )  # of the failed guard, if any
-        return self._miss(shape, call, inputs, path[-1], place)
+            place = checked.place_of_last_guard(path)
+        return self._call_new_path(shape, call, inputs, path[-1], place)
 
-    def _miss(
+    def _call_new_path(
         self, shape: Hashable, call: Call, inputs: Inputs, guard: object, place: str
     ) -> Tensors:
         """Make a call whose guard at ``place`` fits no tape, and record it if that is an ``if``."""
@@ -238,7 +245,7 @@ class Traced:
         checked.tape.commit(values)
         return checked.tape.outputs
 
-    def _meet(self, shape: Hashable, call: Call, inputs: Inputs) -> Tensors:
+    def _call_new_shape(self, shape: Hashable, call: Call, inputs: Inputs) -> Tensors:
         """Make a call whose shapes have no tape, and record it if they seem to recur."""
         self._sightings[shape] += 1
         seen = self._sightings[shape]
@@ -253,6 +260,7 @@ class Traced:
         return call(inputs)
 
     def _drop_stale_tapes(self, settings: object) -> None:
+        """Forget all tapes if anything has changed that they have frozen."""
         if ambient_autocast():
             self._give_up("autocast is on")
         elif torch.is_anomaly_enabled():
@@ -293,7 +301,7 @@ class Traced:
     ) -> None:
         """Use a new tape from the next call on."""
         is_update = bool(self._trained)
-        if not self._by_shape:
+        if not self._by_shape:  # the first tape decides for all, so that they round alike
             saves_arithmetic = is_update and checked.tape.trains_a_convolution
             self._race = race_for(checked, state, saves_arithmetic)
             self._is_exact = self._race is not None or not is_update
@@ -317,6 +325,7 @@ class Traced:
         assert self._state is not None
         # To put an equal tensor in an input's place, as recurrent modules may, is to leave it.
         given = {("set", key): as_tensor(value) for key, value in inputs.items()}
+        # What the replay has left behind: copies of the inputs with its changes, and all else.
         left, replayed = map_nested(Tensor, Tensor.clone, [given, checked.surroundings()])
         checked.tape.commit(list(left.values()))
         replayed |= left | checked.tape.outputs
