@@ -83,7 +83,7 @@ def try_hooks(trainer, names, crashes):
     """Return whether it trained. Either way, check that the trainer is as it was."""
     try:
         pickler = pickle.dumps(parts(trainer)) and pickle
-    except AttributeError:  # TorchRL's losses with several critics hold a closure of their own
+    except (AttributeError, pickle.PicklingError):  # losses with several critics hold a closure
         pickler = cloudpickle
     if crashes:
         trainer.register_op("post_optim", crash)

@@ -3,6 +3,8 @@
 import contextlib
 import threading
 
+import torch
+
 from tests.devices.stand_in import state
 
 _thread = threading.local()
@@ -95,5 +97,6 @@ class Graph:
     def replay(self):
         if not self.is_ready:
             raise RuntimeError("replay without a preceding successful capture")
-        for kernel in self.kernels:
-            kernel()
+        with torch.inference_mode():  # a launch is beneath autograd, and all its checks
+            for kernel in self.kernels:
+                kernel()
