@@ -81,6 +81,35 @@ def test_memory_that_both_change_is_compared():
         harness(30)
 
 
+def test_a_result_of_another_shape_is_a_difference():
+    size = 4
+    harness = Harness(lambda module, x: x[:size] * 2)
+    harness(20)
+    size = 1  # which would broadcast to the same numbers
+    with pytest.raises(RuntimeError, match="disagreed with the eager call on y"):
+        harness(30)
+
+
+def test_an_input_that_carries_a_gradient_is_refused():
+    with pytest.warns(match="its input carries a gradient"):
+        Harness(lambda module, x: x * 2)(2, x=torch.ones(4, requires_grad=True))
+
+
+def test_a_gradient_to_a_tensor_that_is_neither_trained_nor_watched_is_refused():
+    weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+
+    def call(inputs):
+        weight.grad = None
+        (weight * other).backward()
+        return {"gradient": weight.grad}
+
+    traced = Traced(nn.Identity(), "it", "module", "calls", [weight])
+    with pytest.warns(match="a tensor that the optimizer does not hold"):
+        for _ in range(5):
+            traced(call, {})
+    assert other.grad == 5
+
+
 def test_a_difference_before_any_replay_was_used_only_warns():
     numbers = iter(range(9))
     harness = Harness(lambda module, x: x * next(numbers))

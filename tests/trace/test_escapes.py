@@ -2,6 +2,7 @@
 
 import collections
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -76,6 +77,29 @@ TRACED = {
 @pytest.mark.parametrize("way", TRACED)
 def test_a_look_at_the_form_or_a_guarded_number_is_traced(way):
     assert run(TRACED[way]) is None
+
+
+def test_a_draw_from_another_generator_is_refused():
+    generator, traced = torch.Generator(), Traced(nn.Identity(), "it", "module", "calls")
+    with pytest.warns(match="a generator of its own"):
+        for _ in range(2):
+            traced(lambda inputs: {"y": torch.rand(1, generator=generator)}, {})
+
+
+def test_a_call_that_is_too_large_is_refused(monkeypatch):
+    monkeypatch.setattr("torchrl_ext.trace.record.MAX_BYTES", 20)
+    assert run(lambda x: x + 1) is None
+    assert "too large" in run(lambda x: x + 1 + 1)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize(
+    ("mode", "reason"),
+    [(partial(torch.autocast, "cpu"), "autocast"), (torch.autograd.detect_anomaly, "anomaly")],
+)
+def test_a_mode_that_a_tape_would_skip_is_refused(mode, reason):
+    with mode():
+        assert reason in run(lambda x: x + 1)
 
 
 def normalised(x):

@@ -11,6 +11,7 @@ import queue
 import random
 import re
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from tests import gyms
 from tests.off_policy import add
 from tests.update.trainers import Scaled, own_loss
 from torchrl_ext import FastUpdateHook, VectorCollector
+from torchrl_ext.trace.reachable import MAX_VALUES
 from torchrl_ext.trace.record import Untraceable
 from torchrl_ext.trace.state import PythonState
 from torchrl_ext.trace.traced import Traced
@@ -77,6 +79,11 @@ def holding(value):
     return {"loss": module}
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+WEAKLY_HELD = {0}
 WATCHED = {
     "slots": (Slots, lambda x: setattr(x, "value", 2.0)),
     "tensorclass": (lambda: Tensors(torch.ones(1)), lambda x: setattr(x, "value", torch.ones(1))),
@@ -91,6 +98,8 @@ WATCHED = {
     "large array": (lambda: np.zeros(5000), lambda x: x.put(4999, 1)),
     "last item": (lambda: [[1], 2], lambda x: x.pop()),
     "list for an equal one": (lambda: [[1]], lambda x: x.__setitem__(0, [1])),
+    "weak reference": (lambda: weakref.ref(WEAKLY_HELD), lambda x: x().add(len(x()))),
+    "new attribute": (nn.Identity, lambda x: setattr(x, "scale", 2)),
     "strides": (lambda: torch.ones(2, 2), torch.Tensor.t_),
 }
 
@@ -119,6 +128,10 @@ UNWATCHABLE = {
     "bounded cache": lambda: functools.lru_cache(2)(lambda: {}),
     "clock": lambda: time.time,
     "environment": lambda: os.environ,
+    "function of the system": lambda: os.getenv,
+    "array of objects": lambda: np.array([[], None], object),
+    "subclass of Tensor": lambda: torch.ones(1).as_subclass(Tagged),
+    "long list": lambda: [0] * (MAX_VALUES + 1),
 }
 
 
@@ -145,6 +158,32 @@ def test_an_instance_is_refused_although_its_class_was_met_first():
 def test_code_that_makes_or_seeds_a_generator_is_refused(draw):
     with pytest.raises(Untraceable, match="cannot be watched"):
         PythonState({"policy": draw})
+
+
+def test_a_module_that_the_code_imports_is_followed():
+    def clock():
+        import time
+
+        return time.time()
+
+    with pytest.raises(Untraceable, match="the module time"):
+        PythonState({"policy": clock})
+
+
+def test_what_a_constructor_reads_is_watched(monkeypatch):
+    class Settings:
+        def __init__(self):
+            self.scale = SCALE
+
+    state = PythonState({"loss": lambda: Settings().scale})
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    assert not state.unchanged()
+
+
+def test_a_hook_on_all_modules_is_refused():
+    hook = nn.modules.module.register_module_forward_hook(lambda *args: None)
+    with hook, pytest.raises(Untraceable, match="a hook on all modules"):
+        PythonState(holding(None))
 
 
 def test_a_refusal_names_the_object_and_what_to_change():
