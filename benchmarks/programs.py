@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the programs with this in their name")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork")  # so that no worker imports torch again
+    multiprocessing.set_start_method("fork", force=True)  # so that no worker imports torch again
     print_header("program", "stock TorchRL, s", "fast path, s", "gain", "range")
     for name in PROGRAMS:
         if args.only not in name:

@@ -119,7 +119,8 @@ def _feed_forward_values(
         values[start:stop] = output
 
     value = values[:rows]
-    next_value = value.roll(-steps.stride, 0).index_copy_(0, extra_rows, values[rows:])
+    # The last rows are always among the extra ones, so the slice is long enough.
+    next_value = values[steps.stride : rows + steps.stride].index_copy(0, extra_rows, values[rows:])
     shape = (*data.batch_size, *values.shape[1:])
     return value.reshape(shape), next_value.reshape(shape)
 

@@ -1,5 +1,7 @@
 """What to report about an estimate: where a NaN came from, and the statistics for the logger."""
 
+import math
+
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -52,13 +54,23 @@ def statistics(outputs: Outputs, keys: Keys, valid: Tensor | None) -> dict[str, 
     has_critic = keys.value in outputs and keys.value_target in outputs
     wanted = [keys.advantage, keys.value, keys.value_target] if has_critic else [keys.advantage]
     parts = [without_padding(outputs[key], valid) for key in wanted]
-    # One copy, so that a GPU is waited for once. NumPy's variance is the quicker on few numbers.
+    # One copy, so that a GPU is waited for once.
     numbers = torch.cat(parts).numpy(force=True).astype(np.float64)
     advantage, of_critic = numbers[: len(parts[0])], numbers[len(parts[0]) :]
 
     prefix = key_name(keys.advantage)
-    logs = {f"{prefix}/mean": float(advantage.mean()), f"{prefix}/std": float(advantage.std())}
+    mean, variance = _mean_and_variance(advantage)
+    logs = {f"{prefix}/mean": float(mean), f"{prefix}/std": math.sqrt(variance)}
     value, target = of_critic.reshape(2, len(of_critic) // 2)
     if (target != target[:1]).any():
-        logs[f"{prefix}/explained_variance"] = float(1 - (target - value).var() / target.var())
+        _, unexplained = _mean_and_variance(target - value)
+        _, total = _mean_and_variance(target)
+        logs[f"{prefix}/explained_variance"] = float(1 - unexplained / total)
     return logs
+
+
+def _mean_and_variance(numbers: np.ndarray) -> tuple[np.float64, np.float64]:
+    """NumPy's own ``mean`` and ``var`` spend most of a small rollout's time in Python."""
+    mean = numbers.sum() / len(numbers)
+    deviations = numbers - mean
+    return mean, np.square(deviations).sum() / len(numbers)
