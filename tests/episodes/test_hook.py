@@ -573,6 +573,7 @@ def test_the_bar_loses_torchrl_s_step_statistics_and_keeps_the_user_s(make, caps
     add(trainer, ext.EpisodeStatsHook()).train()
     last_bar = capsys.readouterr().err.split("\r")[-1]
     assert re.match(r"length: \d, mine: 7, return: \S+: 100%", last_bar)
+    assert last_bar.endswith("\n")  # so the user's next print has a line of its own
 
 
 @pytest.mark.parametrize(("seconds", "printed"), [(1e-9, [0, 1]), (3600, [1]), (None, [])])

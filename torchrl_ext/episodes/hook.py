@@ -23,7 +23,7 @@ from torchrl_ext.episodes.display import RECENT, PlainLines, show_on_bar
 from torchrl_ext.episodes.mailbox import WHOLE_TEAM, Episode
 from torchrl_ext.episodes.watch import Watch, check_reachable
 from torchrl_ext.host.rollouts import after_each_rollout
-from torchrl_ext.host.trainers import log_values
+from torchrl_ext.host.trainers import close_progress_bar, log_values
 from torchrl_ext.loop.edits import Add, Call, Edit
 from torchrl_ext.loop.facts import Facts, read_facts, runs_ahead
 from torchrl_ext.loop.plans import Plan
@@ -163,6 +163,7 @@ class EpisodeStatsHook(Hook):
         lines = None
         if facts.trainer.progress_bar:
             edits.append(Add("post_steps", self._show_on_bar))
+            edits.append(Call(end=partial(close_progress_bar, facts.trainer)))
         elif self._print_every is not None:
             lines = PlainLines(self._print_every)
             edits.append(Call(end=partial(self._print, lines)))

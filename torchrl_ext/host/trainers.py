@@ -151,6 +151,12 @@ def update_progress_bar(trainer: Trainer) -> None:
         bar.n = bar.last_print_n = bar.initial = trainer.collected_frames
 
 
+def close_progress_bar(trainer: Trainer) -> None:
+    """End the bar's line. TorchRL leaves it open, so the next ``print`` would land on it."""
+    if hasattr(trainer, "_pbar"):  # only train() makes one
+        trainer._pbar.close()
+
+
 def logged_names(trainer: Trainer) -> list[str]:
     """Return the names under which the trainer has logged a value since it was built."""
     return [name for name, values in trainer._log_dict.items() if values]
