@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.common.rollouts import Key
-from torchrl_ext.common.tensors import has_values
+from torchrl_ext.common.tensors import addresses, has_values
 from torchrl_ext.loop_check.forward_log import ForwardLog
 from torchrl_ext.loop_check.gradients import gradients_of, reached
 from torchrl_ext.loop_check.preconditions import applies_if
@@ -67,6 +67,6 @@ def actor_params(record: Record) -> set[Tensor]:
     probe = probe_of(record)
     actor = getattr(record.loss, "actor_network", record.policy)
     # By their memory, since a TorchRL loss holds views of its networks' parameters.
-    in_actor = {tensor.data_ptr() for tensor in objects_in(actor, Tensor) if has_values(tensor)}
+    in_actor = addresses(filter(has_values, objects_in(actor, Tensor)))
     learning = reached(probe.gradients(probe.log.objective))
     return {param for param in learning if param.data_ptr() in in_actor}

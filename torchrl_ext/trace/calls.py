@@ -51,7 +51,7 @@ def record_call(
         state: What else it can read.
         trained: The parameters to which it gives gradients.
     """
-    given = tensors_of(inputs.values())
+    given = as_tensors(inputs.values())
     # The tape tells inputs by their memory, so each needs its own.
     copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
     refs = map_nested(Tensor, TensorRef, copies)
@@ -78,7 +78,7 @@ def record_call(
 
 def refuse_inputs(inputs: Inputs) -> None:
     """Raise ``Untraceable`` if a tape could not take these inputs."""
-    for tensor in tensors_of(inputs.values()):
+    for tensor in as_tensors(inputs.values()):
         if tensor.requires_grad:
             raise Untraceable("its input carries a gradient. Detach it")
         TensorRef(tensor)  # which raises for a tensor that is not dense
@@ -110,7 +110,7 @@ def is_entangled(inputs: Values, written: Iterable[int]) -> bool:
     ``written`` has the positions of the inputs that are written to.
     """
     for index in written:
-        others = tensors_of(inputs)
+        others = as_tensors(inputs)
         tensor = others.pop(index)
         start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
         storages = map(Tensor.untyped_storage, others)
@@ -120,7 +120,7 @@ def is_entangled(inputs: Values, written: Iterable[int]) -> bool:
     return False
 
 
-def tensors_of(values: Iterable[Tensor | np.ndarray]) -> list[Tensor]:
+def as_tensors(values: Iterable[Tensor | np.ndarray]) -> list[Tensor]:
     """Tensors on the memory of ``values``."""
     return [as_tensor(value) for value in values]
 
@@ -141,6 +141,6 @@ def other_generators() -> Hashable:
 
 
 def drop_gradients(params: Iterable[Tensor]) -> None:
-    """Take back the gradients of a call whose results are not used."""
+    """Leave these parameters without a gradient."""
     for param in params:
         param.grad = None

@@ -24,13 +24,13 @@ from torchrl_ext.trace.calls import (
     ENTANGLED,
     Call,
     Inputs,
+    as_tensors,
     drop_gradients,
     is_entangled,
     other_generators,
     record_call,
     refuse_inputs,
     refuse_side_effects,
-    tensors_of,
 )
 from torchrl_ext.trace.checks import CheckedTape
 from torchrl_ext.trace.nested import map_nested
@@ -310,7 +310,7 @@ class Traced:
         is_large = is_update and checked.tape.bytes >= LARGE_TAPE_BYTES
         checked.compile_at = COMPILE_LARGE_AT if is_large else COMPILE_AT
         if not is_update:  # a minibatch is not in step with the episodes
-            checked.watch_flags(tensors_of(inputs.values()))
+            checked.watch_flags(as_tensors(inputs.values()))
         self._by_shape.setdefault(shape, []).insert(0, checked)
         try:
             if self.captures:

@@ -9,7 +9,7 @@ to Adam's kernel, and are put in ``param.grad`` only if other code will look the
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from torchrl_ext.common.observers import OBSERVERS
 from torchrl_ext.host.tensordicts import assemble, entries_of, leaves_of
+from torchrl_ext.trace.calls import drop_gradients
 from torchrl_ext.trace.traced import Tensors, Traced
 from torchrl_ext.update.objective import Objective
 from torchrl_ext.update.optimizer import FusedStep, GradientsById, StepGraphs
@@ -101,7 +102,7 @@ class TracedUpdate:
         return any([param.grad is not None for param in self._params])
 
     def clear_old_gradients(self) -> None:
-        _clear(self._params)
+        drop_gradients(self._params)
 
     @property
     def trains_something(self) -> bool:
@@ -205,7 +206,7 @@ class TracedUpdate:
         # set aside during the call, and ``step`` adds the new ones to them.
         self._untrained = untrained = self.traced.untrained
         set_aside = [param.grad for param in untrained]
-        _clear(untrained)
+        drop_gradients(untrained)
         try:
             metrics = self._backward(objective, batch, clipping)
             gradients = _take_gradients("gradient", self._params)
@@ -249,13 +250,8 @@ def _take_gradients(kind: str, params: Sequence[Tensor]) -> Tensors:
     gradients = {
         (kind, index): param.grad for index, param in enumerate(params) if param.grad is not None
     }
-    _clear(params)
+    drop_gradients(params)
     return gradients
-
-
-def _clear(params: Iterable[Tensor]) -> None:
-    for param in params:
-        param.grad = None
 
 
 def _leaves(data: TensorDictBase) -> Tensors:
