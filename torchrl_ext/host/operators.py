@@ -4,6 +4,7 @@
 by its behaviour, so a release of torch that changes one fails there.
 """
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch._C._dynamo.guards import TensorGuards
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torchrl_ext.common.devices import CPU
@@ -26,6 +27,7 @@ Named: TypeAlias = Mapping[str, object]
 DispatchMode: TypeAlias = TorchDispatchMode
 InferenceMode = torch._C._InferenceMode  # torch.inference_mode, without its Python
 NoFunctionMode = torch._C.DisableTorchFunction
+NoDispatchMode = _disable_current_modes
 READ_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 ASSERT_ON_DEVICE = aten._assert_async.msg
 CONVERT = aten._to_copy
@@ -82,6 +84,12 @@ class Layouts:
     def match(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these have the same layouts, in order, and none of them comes twice."""
         return len(tensors) == self._count and self._check(*tensors)
+
+
+def linked_function(name: str) -> int:
+    """The address of a C function in torch's libraries, or 0 if they export none of that name."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, ctypes.c_void_p())
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def default_device() -> torch.device:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl_ext.host.operators import NoDispatchMode, NoFunctionMode
 from torchrl_ext.trace.nested import map_nested
 from torchrl_ext.trace.record import OptionalTensors, PythonFallback, Record
 
@@ -27,9 +28,8 @@ def as_one_step(
 def _run_and_note(
     record: Record, function: Callable[..., OptionalTensors], args: OptionalTensors
 ) -> OptionalTensors:
-    record.paused = True
-    results = map_nested(Tensor, Tensor.clone, function(*args))  # a step's results are new memory
-    record.paused = False
+    with NoFunctionMode(), NoDispatchMode():  # as in a replay
+        results = map_nested(Tensor, Tensor.clone, function(*args))  # a step makes new memory
     record.add(PythonFallback(function), args, {}, results)
     return results
 

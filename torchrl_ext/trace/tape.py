@@ -299,7 +299,7 @@ class Tape:
                 raise _Diverged(*earlier, found)
 
         run([check])
-        return Step(bound, [check])
+        return Step(bound._replace(kwargs={"expected": expected}), [check])
 
     def _graph_device(self, step: Operation) -> torch.device | None:
         """The GPU whose graph can hold the step, if there is one."""

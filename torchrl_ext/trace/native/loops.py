@@ -196,6 +196,17 @@ class Code:
         with self.build.if_then((~flag).held, likely=False):
             self.build.ret(WHOLE(0))
 
+    def call(self, address: int, arguments: Sequence[Tensor | int]) -> None:
+        """Call a C function that returns nothing. A tensor is passed as its address."""
+        values = [
+            self.cursor(value, [0] * value.ndim).pointer
+            if isinstance(value, Tensor)
+            else WHOLE(value)
+            for value in arguments
+        ]
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        self.build.call(self.build.inttoptr(WHOLE(address), signature.as_pointer()), values)
+
     def loop(self, shape: Sequence[int], body: Callable[[Index], object]) -> None:
         """Run ``body`` for each index of ``shape``, the last dimension innermost."""
 
@@ -280,7 +291,7 @@ class Cursor:
     """Points into a tensor, and reads or writes from there along its last dimension."""
 
     def __init__(self, code: Code, pointer: ir.Value, dtype: torch.dtype, stride: int) -> None:
-        self._code, self._pointer, self._dtype, self._stride = code, pointer, dtype, stride
+        self._code, self.pointer, self._dtype, self._stride = code, pointer, dtype, stride
 
     def moved(self, offset: int) -> Cursor:
         """A cursor that is ``offset`` elements further on in memory."""
@@ -299,7 +310,7 @@ class Cursor:
 
     def broadcast(self, width: int) -> Value:
         """Read one element into each of ``width`` places."""
-        return Cursor(self._code, self._pointer, self._dtype, 0).load(width)
+        return Cursor(self._code, self.pointer, self._dtype, 0).load(width)
 
     def store(self, value: Value) -> None:
         """Write all elements of ``value``, converted to the tensor's dtype."""
@@ -320,7 +331,7 @@ class Cursor:
         build, kind = self._code.build, _vector(STORED[self._dtype], width)
         if width == 1 or self._stride == 1:
             return build.load(self._as(kind), align=self._dtype.itemsize)
-        vector = build.insert_element(kind(ir.Undefined), build.load(self._pointer), WHOLE(0))
+        vector = build.insert_element(kind(ir.Undefined), build.load(self.pointer), WHOLE(0))
         if self._stride == 0:
             return build.shuffle_vector(vector, vector, _all_first(width))
         for lane in range(1, width):
@@ -329,10 +340,10 @@ class Cursor:
         return vector
 
     def _at(self, offset: int) -> ir.Value:
-        return self._code.build.gep(self._pointer, [WHOLE(offset)]) if offset else self._pointer
+        return self._code.build.gep(self.pointer, [WHOLE(offset)]) if offset else self.pointer
 
     def _as(self, kind: ir.Type) -> ir.Value:
-        return self._code.build.bitcast(self._pointer, kind.as_pointer())
+        return self._code.build.bitcast(self.pointer, kind.as_pointer())
 
 
 def _all_first(width: int) -> ir.Constant:

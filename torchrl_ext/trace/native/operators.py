@@ -14,9 +14,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from torchrl_ext.host.operators import Named, Operator, argument_names, aten
+from torchrl_ext.host.operators import READ_SCALAR, Named, Operator, argument_names, aten
 from torchrl_ext.trace.binding import Bound
-from torchrl_ext.trace.native import formulas, products
+from torchrl_ext.trace.native import formulas, mkl, products
 from torchrl_ext.trace.native.formulas import Lane
 from torchrl_ext.trace.native.loops import (
     STORED,
@@ -49,6 +49,9 @@ def write(code: Code, step: Bound, exact: bool) -> None:
     With ``exact``, the loops give torch's result bit for bit.
     """
     op, args, kwargs, results = step
+    if op is READ_SCALAR:
+        _guard(code, *args, **kwargs)
+        return
     name = _name_of(step)
     inputs, outs = tensors_in([args, kwargs]), tensors_in(results)
     if name.endswith("_"):  # in place, which must not change another operand halfway through
@@ -56,13 +59,17 @@ def write(code: Code, step: Bound, exact: bool) -> None:
         memory = outs[0].untyped_storage()
         only_if(all(other.untyped_storage() is not memory for other in inputs[1:]))
     only_if(inputs and outs)
-    only_if(not (exact and name in _ROUNDED))
     sizes = [tensor.numel() for tensor in inputs + outs]
     only_if(min(sizes) > 0)
     dtypes = {tensor.dtype for tensor in inputs + outs}
     real = _float_type(name, dtypes)
     limit = MAX_LIBRARY_CALLS if name in formulas.CALLS_THE_C_LIBRARY else MAX_SCALAR
-    if name in ELEMENTWISE:
+    # A sum of two numbers has one order.
+    is_rounded = name in _ROUNDED and not (name == "sum" and sizes[0] <= 2 * sizes[-1])
+    if exact and is_rounded:
+        only_if(name in mkl.KERNELS and dtypes == {torch.float32} and not kwargs)
+        mkl.write(code, name, outs[0], inputs)
+    elif name in ELEMENTWISE:
         only_if(len(inputs) == 1 or name not in formulas.WITH_ONE_TENSOR)
         only_if(isinstance(args[0], Tensor))  # and not a number, as in 2 ** x
         _elementwise(code, name, args, kwargs, outs[0], real, limit)
@@ -197,6 +204,12 @@ def _reduction(
             code.store(out.view(shape), index, value)
 
     _lanes(code, x, dims, body)
+
+
+def _guard(code: Code, flag: Tensor, expected: object) -> None:
+    """If the call branches another way, the tape's own step for the guard says so."""
+    only_if(flag.dtype is torch.bool)
+    code.require(code.load(flag, [0] * flag.ndim).equals(bool(expected)))
 
 
 def _looked_up(code: Code, places: Tensor, index: Index, dim: int, table: Tensor) -> Index:
