@@ -59,8 +59,9 @@ def simplified(step: Bound) -> list[Bound]:
         return [Bound(aten.copy_.default, [target, target.new_zeros(())], {}, [None])]
     if op is aten.rand.default:
         return [Bound(aten.uniform_.default, [target], {}, [None])]
-    if op is aten.randint.low:
-        return [Bound(getattr(aten.random_, "from"), [target, *args[:2]], {}, [None])]
+    if op in (aten.randint.default, aten.randint.low):
+        bounds = [0, *args][-3:-1]  # the last is the size
+        return [Bound(getattr(aten.random_, "from"), [target, *bounds], {}, [None])]
     if op in _NORMALS and has_graphs(target.device):
         return _normal(target, *args)
     return [step]

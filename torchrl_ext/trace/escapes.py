@@ -61,7 +61,7 @@ class Escapes(TorchFunctionMode):
         if func in _WRITTEN_IN_PYTHON and _REDISPATCH:
             with self:
                 return _REDISPATCH(func, types, args, kwargs)
-        if record.paused or record.problem or _reads_no_numbers(func, args):
+        if record.problem or _reads_no_numbers(func, args):
             return func(*args, **kwargs)
         first_step = len(record.steps)
         read_args = args[1:] if func in _READ_THE_FORM_OF_SELF else args

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_ext.host.operators import NoDispatchMode, NoFunctionMode
 from torchrl_ext.trace.nested import map_nested
 from torchrl_ext.trace.record import OptionalTensors, PythonFallback, Record
+from torchrl_ext.trace.recorder import off_the_record
 
 
 def as_one_step(
@@ -28,7 +28,7 @@ def as_one_step(
 def _run_and_note(
     record: Record, function: Callable[..., OptionalTensors], args: OptionalTensors
 ) -> OptionalTensors:
-    with NoFunctionMode(), NoDispatchMode():  # as in a replay
+    with off_the_record():
         results = map_nested(Tensor, Tensor.clone, function(*args))  # a step makes new memory
     record.add(PythonFallback(function), args, {}, results)
     return results

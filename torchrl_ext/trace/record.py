@@ -129,7 +129,6 @@ class Record:
         guards: What each guard gave.
         places: For each guard, where the code is that it comes from.
         differentiated: The tensors that need gradients and that the call did not make, by memory.
-        paused: While this is set, operations run off the record.
         only_validating: While this is set, a read of a tensor is no guard.
     """
 
@@ -140,7 +139,7 @@ class Record:
         self.guards: list[object] = []
         self.places: list[str] = []
         self.differentiated: dict[int, Tensor] = {}
-        self.paused = self.only_validating = False
+        self.only_validating = False
         self._made: set[int] = set()
         self._bytes = 0
 

@@ -19,6 +19,7 @@ from torchrl_ext.host.operators import (
     READ_THE_FORM,
     DispatchMode,
     Named,
+    NoDispatchMode,
     NoFunctionMode,
     Operator,
     aten,
@@ -44,6 +45,13 @@ def recording() -> Iterator[Record]:
         record.caller = None  # which holds the record in turn
 
 
+@contextmanager
+def off_the_record() -> Iterator[None]:
+    """Within it, operations run unseen, and as quickly as they do in a replay."""
+    with NoFunctionMode(), NoDispatchMode():
+        yield
+
+
 class _Recorder(DispatchMode):
     supports_higher_order_operators = True  # or torch raises at the first, such as torch.cond
 
@@ -62,7 +70,7 @@ class _Recorder(DispatchMode):
                 torch.compiler.reset()
                 record.refuse(f"it calls torch's control flow operator {op.name()}")
                 return result
-            if record.paused or record.problem:
+            if record.problem:
                 return op(*args, **kwargs)
             # Its parts may be a guard, write to memory that it does not declare, or be compiled.
             if kernel := composite_kernel(op) or loop_kernel(op, args):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import TypeGuard, cast
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from torchrl_ext.common.origins import overridden
 from torchrl_ext.host.fingerprints import can_bypass
 from torchrl_ext.host.modules import RECURRENT_METHODS, module_hooks
 from torchrl_ext.trace.fallbacks import as_one_step
-from torchrl_ext.trace.record import Record
+from torchrl_ext.trace.nested import tensors_in
+from torchrl_ext.trace.record import Record, Uses, memory_of
+from torchrl_ext.trace.recorder import off_the_record
 
 # How far our results may be from TorchRL's. Packed and padded sequences take other kernels.
 _RTOL, _ATOL = 1e-3, 1e-4
@@ -35,7 +37,7 @@ def recorded_whole(modules: Sequence[object], record: Record) -> Iterator[None]:
         for module in filter(_is_known, modules):
             interception = _Interception(record)
             hooks.enter_context(module.register_forward_pre_hook(interception.before))
-            hooks.enter_context(module.register_forward_hook(interception.after))
+            hooks.enter_context(module.register_forward_hook(interception.after, always_call=True))
         yield
 
 
@@ -65,44 +67,71 @@ class _Interception:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._data: TensorDictBase | None = None
+        self._pause = ExitStack()
+        self._latest: _Run | None = None
 
     def before(self, module: GRUModule, args: tuple[object, ...]) -> TensorDictBase | None:
         data, *_ = *args, None
         if not (module.recurrent_mode and isinstance(data, TensorDictBase) and data.ndim):
             return None  # a single step has fixed shapes
-        self._data, self._record.paused = data, True
+        self._data = data
+        self._pause.enter_context(off_the_record())
         return data.copy()
 
-    def after(self, module: GRUModule, args: object, expected: TensorDictBase) -> TensorDictBase:
-        data, self._data, self._record.paused = self._data, None, False
-        if data is None:
+    def after(
+        self, module: GRUModule, args: object, expected: TensorDictBase | None
+    ) -> TensorDictBase | None:
+        """``expected`` is None if the module has raised."""
+        self._pause.close()
+        data, self._data = self._data, None
+        if data is None or expected is None:
             return expected
         keys = module.out_keys
-        for key, value in zip(keys, self._as_one_step(module, data), strict=False):
-            data.set(key, value.reshape(expected.get(key).shape))
-        self._record.paused = True
-        if not all(torch.allclose(data[key], expected[key], _RTOL, _ATOL) for key in keys):
-            self._record.problem = f"its {type(module).__name__} computes in an unknown way"
-            data.update(expected)
-        self._record.paused = False
+        for key, value in zip(keys, self._results(module, data), strict=False):
+            data.set(key, value.reshape(expected.get(key).shape).clone())
+        with off_the_record():
+            if not all(torch.allclose(data[key], expected[key], _RTOL, _ATOL) for key in keys):
+                self._record.problem = f"its {type(module).__name__} computes in an unknown way"
+                data.update(expected)
         return data
 
-    def _as_one_step(self, module: GRUModule, data: TensorDictBase) -> list[Tensor]:
-        layer, rows = _layer(module), data.numel()
-        state_count = len(module.out_keys) - 1  # all but the output
-        state_shape = rows, layer.num_layers, layer.hidden_size
-        inputs = data.get(module.in_keys[0]).reshape(rows, -1)
-        states = [
-            data.get(key, inputs.new_zeros(state_shape)).reshape(state_shape)
-            for key in module.in_keys[1 : 1 + state_count]
-        ]
-        params = chain.from_iterable(layer.all_weights)
-        starts = data["is_init"].reshape(-1, data.shape[-1])
+    def _results(self, module: GRUModule, data: TensorDictBase) -> list[Tensor]:
+        """An actor and a critic that share the module, and give it the same, share one step."""
+        read = tensors_in(
+            [[data.get(key, None) for key in module.in_keys], _layer(module).all_weights]
+        )
+        form = [torch.is_grad_enabled(), data.shape, *((id(x), x.requires_grad) for x in read)]
+        changed = memory_of(Uses(self._record.steps).changes)
+        is_intact = changed.isdisjoint(id(tensor.untyped_storage()) for tensor in read)
+        if self._latest is None or self._latest.form != form or not is_intact:
+            self._latest = _Run(read, form, _as_one_step(self._record, module, data))
+        return self._latest.results
 
-        def run(starts: Tensor, inputs: Tensor, *rest: Tensor) -> list[Tensor]:
-            return _run_segments(layer, starts, inputs, rest[:state_count], rest[state_count:])
 
-        return as_one_step(self._record, run, starts, inputs, *states, *params)
+class _Run(NamedTuple):
+    """One run of a layer. It holds what it has read, so that no other tensor gets their ids."""
+
+    read: list[Tensor]
+    form: list[object]
+    results: list[Tensor]
+
+
+def _as_one_step(record: Record, module: GRUModule, data: TensorDictBase) -> list[Tensor]:
+    layer, rows = _layer(module), data.numel()
+    state_count = len(module.out_keys) - 1  # all but the output
+    state_shape = rows, layer.num_layers, layer.hidden_size
+    inputs = data.get(module.in_keys[0]).reshape(rows, -1)
+    states = [
+        data.get(key, inputs.new_zeros(state_shape)).reshape(state_shape)
+        for key in module.in_keys[1 : 1 + state_count]
+    ]
+    params = chain.from_iterable(layer.all_weights)
+    starts = data["is_init"].reshape(-1, data.shape[-1])
+
+    def run(starts: Tensor, inputs: Tensor, *rest: Tensor) -> list[Tensor]:
+        return _run_segments(layer, starts, inputs, rest[:state_count], rest[state_count:])
+
+    return as_one_step(record, run, starts, inputs, *states, *params)
 
 
 def _run_segments(

@@ -38,6 +38,7 @@ from torchrl_ext.trace.trial import (
     is_repeated,
     is_same,
     run,
+    without_gc,
 )
 
 Tensors = dict[Any, Tensor]
@@ -153,6 +154,7 @@ class Tape:
             captured += calls
         self._calls = captured
 
+    @without_gc()
     def compile(self, exact: bool) -> None:
         """Run what it can as machine code from now on, if it is on the CPU.
 

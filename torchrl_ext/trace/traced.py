@@ -38,7 +38,7 @@ from torchrl_ext.trace.race import Race, race_for
 from torchrl_ext.trace.record import MAX_BYTES, Untraceable
 from torchrl_ext.trace.state import PythonState, global_modes
 from torchrl_ext.trace.tape import Tape, Tensors, Values, as_tensor
-from torchrl_ext.trace.trial import Snapshot
+from torchrl_ext.trace.trial import Snapshot, without_gc
 
 # How many paths through a call get a tape, for one shape of its inputs.
 MAX_BRANCHES = 4
@@ -274,6 +274,7 @@ class Traced:
             self._forget()
             self._spend(COST_OF_A_CHANGE)
 
+    @without_gc()
     def _record(self, shape: Hashable, call: Call, inputs: Inputs) -> Tensors:
         """Make the call eagerly, and keep a tape of it if it can be repeated."""
         try:
@@ -320,6 +321,7 @@ class Traced:
             warn_of_no_graph(self._name, error)
         self._spend(COST_OF_RECORDING)
 
+    @without_gc()
     def _check(self, checked: CheckedTape, before: Snapshot, call: Call, inputs: Inputs) -> Tensors:
         """Undo a replay, compare it with the eager call, and return the results of that."""
         assert self._state is not None

@@ -134,7 +134,7 @@ WITH_ONE_TENSOR = frozenset({"clamp", "clamp_min", "pow"})
 """These are right only if their other arguments are Python's numbers. A tensor might hold a NaN."""
 ON_MIXED_NUMBERS = frozenset({"mul", "div"})
 """These may be given whole numbers together with floats."""
-ON_WHOLE_NUMBERS = frozenset({"where", "eq", "ne", "add"})
+ON_WHOLE_NUMBERS = frozenset({"where", "add", "eq", "ne", "lt", "le", "gt", "ge"})
 """These may be given int64 without any floats. All others get only floats and flags."""
 
 

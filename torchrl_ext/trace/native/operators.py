@@ -194,7 +194,7 @@ def _kept_shape(like: Tensor, dims: list[int]) -> list[int]:
 def _reduction(
     code: Code, formula: Callable[..., Sequence[Value]], named: dict[str, Any], outs: list[Tensor]
 ) -> None:
-    x, dims = named.pop("self"), named.pop("dim", None)
+    x, dims = torch.atleast_1d(named.pop("self")), named.pop("dim", None)
     named.pop("keepdim", None)
     shape = _kept_shape(x, _reduced_dims(x, dims))
 
