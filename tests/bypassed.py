@@ -175,7 +175,8 @@ def main():
         {pair for digests in methods.values() for pair in digests.items()}
         for methods in (fingerprints.FINGERPRINTS, found)
     )
-    stored = {"torchrl": version("torchrl"), "methods": found}
+    places = {fingerprints.place_of(find(name)): digest for name, digest in sorted(new)}
+    stored = {"torchrl": version("torchrl"), "methods": found, "places": places}
     Path(str(fingerprints.FILE)).write_text(json.dumps(stored, indent=1) + "\n", "utf-8")
     for name in sorted(dict(old ^ new)):
         print("changed, new or gone:", name)

@@ -35,6 +35,7 @@ def release(monkeypatch, tmp_path):
 
     def forget():
         changed_function.cache_clear()
+        vars(fingerprints)["_file_digest"].cache_clear()
         vars(fingerprints)["_warn_once"].cache_clear()
 
     forget()
@@ -46,6 +47,8 @@ def test_the_installed_torchrl_is_the_one_that_was_copied():
     stored = {pair for digests in FINGERPRINTS.values() for pair in digests.items()}
     assert all(digest for _, digest in stored)
     assert not sorted(name for name, digest in stored if fingerprint(find(name)) != digest), RENEW
+    for name, digest in stored:  # another release has other files, and so no known places
+        assert fingerprints.BY_PLACE.get(fingerprints.place_of(find(name)), digest) == digest
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ FILE = resources.files("torchrl_ext.host") / "fingerprints.json"
 _STORED = json.loads(FILE.read_text("utf-8"))
 RELEASE: str = _STORED["torchrl"]
 FINGERPRINTS: dict[str, dict[str, str]] = _STORED["methods"]
+BY_PLACE: dict[str, str] = _STORED["places"]
+"""The same digests by ``place_of``, so that the release itself need not be parsed."""
 
 # These parts of a syntax tree do not change what a function does.
 _IGNORED_FIELDS = frozenset({"annotation", "returns", "type_comment", "type_params", "kind"})
@@ -69,7 +71,7 @@ def changed_function(method: object) -> str | None:
         return name
     for skipped, expected in FINGERPRINTS[name].items():
         function = method if skipped == name else find(skipped)
-        if fingerprint(function) != expected:
+        if (BY_PLACE.get(place_of(function)) or fingerprint(function)) != expected:
             return skipped
     return None
 
@@ -101,6 +103,17 @@ def _undecorated(function: object) -> object:
         return function
     enclosed = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     return _undecorated(enclosed[0]) if len(enclosed) == 1 else function
+
+
+def place_of(function: object) -> str:
+    """Return a digest of the file that a library's function is in, and its line there."""
+    code = code_of(function)
+    return f"{_file_digest(code.co_filename)}:{code.co_firstlineno}" if code else ""
+
+
+@cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256("".join(linecache.getlines(path)).encode()).hexdigest()[:16]
 
 
 def fingerprint(function: object) -> str | None:

@@ -253,7 +253,10 @@ def _flattened(columns: Columns, batch_dims: int) -> Columns:
 def _differs(left: Any, right: Any) -> Tensor | bool:
     """Mark the rows in which two flat columns differ. True means that any of them may."""
     if isinstance(left, Tensor):
-        return (left != right).reshape(len(left), -1).any(1) if left.shape == right.shape else True
+        if left.shape != right.shape:
+            return True
+        # Torch's any takes up to ten times as long as amax.
+        return (left != right).reshape(len(left), -1).view(torch.uint8).amax(1).bool()
     if is_non_tensor(left):
         return True
     marks: Tensor | bool = False

@@ -182,10 +182,10 @@ class Lane:
         def step(at: Index, best: Value, place: Value, count: Value) -> list[Value]:
             value = read(at)
             is_first_nan = value.differs(value) & best.equals(best)
-            wins = (value * sign > best * sign) | is_first_nan
+            wins = (value > best if sign > 0 else value < best) | is_first_nan
             return [wins.where(value, best), wins.where(count, place), count + 1]
 
-        return self.fold([-sign * math.inf, 0, 0], step)[:2]
+        return self.fold([read(self._index), 0, 0], step)[:2]
 
     def extreme(self, x: Tensor, sign: int) -> Sequence[Value]:
         """``best`` of the elements of ``x``."""
@@ -228,7 +228,7 @@ EXACT_REDUCTIONS: Reductions = {
     "min": lambda lane, x: lane.exact_extreme(x, -1),
     "argmax": lambda lane, x: lane.extreme(x, 1)[1:],
 }
-REDUCTIONS_OF_ANY_DTYPE = frozenset({"all", "any"})
+REDUCTIONS_OF_ANY_DTYPE = frozenset({"all", "any", "argmax"})
 """The others get only floats."""
 ROUNDED_REDUCTIONS: Reductions = {
     "sum": lambda lane, x: [lane.total(x)],

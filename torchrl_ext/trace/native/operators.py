@@ -233,14 +233,16 @@ def _gather(code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor) -> Non
 
 
 def _scatter(
-    adds: bool, code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor, new: Tensor
+    adds: bool, code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor, new: Tensor | float
 ) -> None:
+    source = new if isinstance(new, Tensor) else out.new_tensor(new).expand_as(places)
+
     def body(at: Index) -> None:
-        there, value = _looked_up(code, places, at, dim, out), code.load(new, at)
+        there, value = _looked_up(code, places, at, dim, out), code.load(source, at)
         code.store(out, there, code.load(out, there) + value if adds else value)
 
-    # In place, torch could not start again after a place that is out of range.
-    only_if(isinstance(new, Tensor) and places.ndim and new.ndim and out is not x)
+    # After a place that is out of range, torch starts again, and would add twice in place.
+    only_if(places.ndim and source.ndim and not (adds and out is x))
     _copy(code, out, x)
     code.loop(places.shape, body)
 
