@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl import data
 from torchrl.envs import Transform
 
 from tests import tiny
 from torchrl_ext.common.assumptions import Assumptions
 from torchrl_ext.host.buffers import PLAIN_BUFFER_ATTRIBUTES, draw_index
+from torchrl_ext.update.direct import DirectAccess
 
 
 def filled(**settings):
@@ -46,3 +48,21 @@ def test_the_drawn_rows_are_those_that_the_buffer_would_sample(sampler):
     )
     for _ in range(3):
         assert draw_index(ours, 5).tolist() == stock.sample(5)["index"].tolist()
+
+
+def test_groups_of_agents_are_stored_and_sampled_as_the_buffer_would():
+    def rollout():
+        inner = TensorDict(x=torch.rand(2, 4, 3, 2, 1), batch_size=[2, 4, 3, 2])
+        agents = TensorDict(inner=inner, y=torch.rand(2, 4, 3), batch_size=[2, 4, 3])
+        return TensorDict(next={"agents": agents}, batch_size=[2, 4])
+
+    access, samples = DirectAccess(), []
+    for is_direct in (True, False):
+        torch.manual_seed(0)
+        buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(20))
+        buffer.extend(rollout().reshape(-1))
+        access.extend(buffer, rollout()) if is_direct else buffer.extend(rollout().reshape(-1))
+        samples.append(access.sample(buffer, 9) if is_direct else buffer.sample(9))
+    ours, stock = samples
+    assert all(ours[key].shape == value.shape for key, value in stock.items(True))
+    assert (ours == stock).all()

@@ -1,5 +1,6 @@
 """A tape is compared with the eager call, in case the call reads something that is not watched."""
 
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -69,6 +70,24 @@ def test_an_effect_that_the_results_do_not_show_is_found(changed, monkeypatch):
     harness.eager_calls.clear()
     harness(3)
     assert len(harness.eager_calls) == 3
+
+
+def test_another_precision_of_products_makes_a_new_tape(request):
+    harness = Harness(lambda module, x: x * 2)
+    harness(40)
+    products = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "bf16"
+    harness(2)
+    assert harness.eager_calls[-2:] == [41, 42]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_garbage_collector_is_left_as_it_was_found(is_on, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_on else gc.disable)()
+    Harness(lambda module, x: x * 2)(4)
+    assert gc.isenabled() == is_on
 
 
 def test_memory_that_both_change_is_compared():

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from tests import gyms, off_policy, tiny
 from torchrl_ext import FastUpdate, ThrottledOptimizerHook, VectorCollector
-from torchrl_ext.host.operators import aten
+from torchrl_ext.host.operators import aten, linked_function
 from torchrl_ext.trace import traced
-from torchrl_ext.trace.native import formulas, operators, products, program
+from torchrl_ext.trace.native import formulas, mkl, operators, products, program
 from torchrl_ext.trace.record import TensorRef
 from torchrl_ext.trace.recorder import recording
 from torchrl_ext.trace.tape import Tape
@@ -60,6 +60,8 @@ EXACT = [
         ((x > 0).to(torch.uint8) * y),
         place(x, y) / 3,
         (place(x, y) + 2**24) * 0.1,
+        place(x, y) + 2**60 > 2**60,
+        place(x, y) + -1 < place(y, x),
     ],
     lambda x, y: [(x * 1).add_(y).mul_(2), torch.zeros_like(x).add_(y), (x * 1).mT.clone()],
     lambda x, y: [
@@ -71,10 +73,13 @@ EXACT = [
         x.amax((0, 2)),
     ],
     lambda x, y: [*x.max(1), *x.min(-1, True), x.argmax(), x.argmax(0)],
+    lambda x, y: [(place(x, y) + 2**60).argmax(-1), (x.max() > 0).any(), x[..., :2].sum(-1)],
     lambda x, y: [
         x.gather(2, place(x, y)),
         x.scatter(-1, place(x, y)[..., :1], y),
         x.scatter_add(2, place(x, y), y),
+        x.scatter(2, place(x, y), 0.1),
+        place(y, x).scatter_(2, place(x, y)[..., :1], 7),
     ],
     lambda x, y: [
         torch.cat([x, y[:1]]),
@@ -128,7 +133,7 @@ LEFT_TO_TORCH = [
     lambda x, y: [
         (x > 0) + (y > 0),
         (x > 0).sum(),
-        x.scatter(2, place(x, y), 0.5),
+        x.scatter(2, place(x, y), 0.5, reduce="add"),
         x.half() + 1,
         ~place(x, y),
     ],
@@ -229,10 +234,52 @@ def test_a_large_tanh_is_right_to_the_last_digit(function, written):
 
 @pytest.mark.parametrize(("dtype", "exact"), [(torch.float32, True), (torch.float64, False)])
 def test_a_large_tanh_that_is_exact_or_in_doubles_is_left_to_torch(dtype, exact, written):
-    x = torch.linspace(-3, 3, 1024, dtype=dtype)
+    x = torch.linspace(-3, 3, 4096, dtype=dtype)
     tape = compiled(lambda: [x.tanh()], [], exact)
     tape.replay([])
     assert torch.equal(tape.outputs[0], x.tanh()) and "tanh" in written[False]
+
+
+needs_mkl = pytest.mark.skipif(not linked_function("vmsTanh"), reason="torch exports no MKL")
+
+
+@needs_mkl
+@pytest.mark.parametrize("sizes", [(1, 4, 64), (8, 64, 2), (3, 33, 17)], ids=str)
+def test_a_policy_s_layers_have_torch_s_bits_in_machine_code(sizes, written):
+    rows, *features = sizes
+    layer = torch.nn.Linear(*features).requires_grad_(False)
+
+    def function(x):
+        return [layer(x), x.tanh(), x.exp(), (x * 1).log_()]
+
+    tape = compiled(function, [torch.rand(rows, features[0])], True)
+    for special in (0, 0, 0.2):
+        layer.weight.normal_()
+        tape.replay(given := inputs((rows, features[0]), torch.float32, special)[:1])
+        got = list(tape.outputs.values())
+        torch.testing.assert_close(got, function(*given), rtol=0, atol=0, equal_nan=True)
+    assert written[True] >= mkl.KERNELS.keys() and not written[False]
+
+
+@pytest.mark.parametrize("kernel", ["no_such_kernel", pytest.param("vmsSin", marks=needs_mkl)])
+def test_a_kernel_that_is_missing_or_is_not_torch_s_is_not_used(kernel, written, monkeypatch):
+    monkeypatch.setattr(mkl, "linked_function", lambda name: linked_function(kernel))
+    tape = compiled(lambda x: [x.tanh()], [torch.zeros(1)], True)  # where sin and tanh agree
+    tape.replay([x := torch.ones(1)])
+    assert torch.equal(tape.outputs[0], x.tanh()) and "tanh" in written[False]
+
+
+def test_no_machine_code_runs_after_a_guard_that_does_not_hold(written):
+    count = torch.zeros(())
+
+    def function(x):
+        return [count.add_(1)] if x.max() > 0 and not x.max() > 5 else []
+
+    tape = compiled(function, [torch.ones(2)], True)
+    count.zero_()
+    paths = [tape.replay([torch.full((2,), number)]) for number in (-1.0, 9.0, 1.0)]
+    assert paths == [[False], [True, True], [True, False]]
+    assert count == 1 and not written[False]
 
 
 @pytest.mark.parametrize("shape", [(3, 48, 41), (70, 9), (2, 5, 17, 9)])

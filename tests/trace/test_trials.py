@@ -104,6 +104,17 @@ def test_building_a_tape_leaves_memory_and_the_generator_as_the_call_did():
     torch.testing.assert_close(outcome(recorded), outcome(lambda f, x: f(x)), rtol=0, atol=0)
 
 
+def test_draws_are_torch_s_from_the_same_seed():
+    def function():
+        return [torch.rand(3), torch.randint(5, (4,)), torch.randint(-2, 9, (2, 3))]
+
+    tape = recorded(function)
+    torch.manual_seed(0)
+    expected = [*function(), torch.rand(1)]
+    torch.manual_seed(0)
+    assert all(map(torch.equal, [*replayed(tape), torch.rand(1)], expected))
+
+
 def test_no_step_runs_after_a_guard_that_does_not_hold():
     count = torch.zeros(())
 

@@ -109,8 +109,25 @@ def gradient_penalty(memory, batch):
     return torch.autograd.grad(outputs, inputs, create_graph=True)[0].square().mean()
 
 
+def shared(memory, batch):
+    """Three heads on the same input, of which one changes its features in place."""
+    first = memory(batch.copy())["out"].detach().add_(1)
+    return (first * memory(batch.copy())["out"] + memory(batch.copy())["out"]).mean()
+
+
+def not_shared(memory, batch):
+    """Each call differs from the one before: in the grad mode, the input, and its contents."""
+    with torch.no_grad():
+        total = memory(batch.copy())["out"]
+    total = total * memory(batch.copy())["out"]
+    other = batch.copy().set("x", batch["x"] * 2)
+    total = total + memory(other.copy())["out"]
+    other["x"].add_(1)
+    return (total * memory(other)["out"]).mean()
+
+
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
-@pytest.mark.parametrize("objective", [squares, last_state, gradient_penalty])
+@pytest.mark.parametrize("objective", [squares, last_state, gradient_penalty, shared, not_shared])
 @pytest.mark.slow
 def test_a_recurrent_layer_s_gradients_are_torchrl_s(kind, objective):
     weights, said = [], []
@@ -132,3 +149,19 @@ def test_a_recurrent_layer_s_gradients_are_torchrl_s(kind, objective):
         weights.append(list(memory.parameters()))
     torch.testing.assert_close(*weights)
     assert len(said) == (objective is gradient_penalty)
+
+
+def test_a_recurrent_layer_that_raises_while_it_is_recorded_leaves_torch_as_it_was():
+    memory = GRUModule(3, 4, in_key="x", out_key="out", default_recurrent_mode=True)
+    update = FastUpdate(partial(shared, memory), torch.optim.SGD(memory.parameters(), 0.5))
+
+    def batch(features):
+        return TensorDict(x=torch.ones(5, features), is_init=torch.ones(5, 1) > 0, batch_size=[5])
+
+    for _ in range(2):  # the second is recorded
+        with pytest.raises(RuntimeError, match="size"):
+            update(batch(2))
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+    for _ in range(4):
+        update(batch(3))
+    assert update.fallback_reason is None

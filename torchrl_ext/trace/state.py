@@ -35,6 +35,7 @@ def global_modes() -> tuple[object, ...]:
     return (
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
+        torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
         default_device(),
         exploration_type(),
         recurrent_mode(),

@@ -14,10 +14,10 @@ from torch import Tensor
 from torchrl import data
 
 from torchrl_ext.common.assumptions import Assumptions
-from torchrl_ext.common.rollouts import MASK
+from torchrl_ext.common.rollouts import MASK, path_of
 from torchrl_ext.host import buffers
 from torchrl_ext.host.fingerprints import can_bypass
-from torchrl_ext.host.tensordicts import assemble, leaves_of
+from torchrl_ext.host.tensordicts import GROUP, assemble, leaves_of
 
 _PLAIN_TYPES = data.TensorDictReplayBuffer, data.LazyTensorStorage, data.TensorDictRoundRobinWriter
 _PLAIN_SAMPLERS = data.RandomSampler, data.SamplerWithoutReplacement
@@ -40,6 +40,8 @@ class DirectAccess:
         """Views of those tensors, but for ``"index"``. Empty if they cannot be used."""
         self._row_numbers = np.empty(0)
         """The view of ``"index"``, under which the buffer stores each row's own position."""
+        self._groups: dict[NestedKey, torch.Size] = {}
+        """For each group with batch dimensions of its own, such as agents, their sizes."""
         self._fitting_form: list[object] = []
         """The batch size, keys and shapes of the latest rollout that fitted the arrays."""
 
@@ -76,6 +78,8 @@ class DirectAccess:
             key: torch.from_numpy(array.take(rows, 0)) for key, array in self._arrays.items()
         }
         tensors["index"] = index
+        for key, sizes in self._groups.items():
+            tensors[key] = index.new_empty(len(rows), *sizes, 0)
         buffers.note_sampled(buffer, len(rows))
         return assemble(tensors, rows.shape, device=self._device)
 
@@ -97,7 +101,7 @@ class DirectAccess:
             self._tensors, self._addresses, self._fitting_form = tensors, addresses, []
             self._arrays = _as_arrays(tensors) if _has_flat_rows(contents, tensors) else {}
             self._row_numbers = self._arrays.pop("index", self._row_numbers)
-            self._device = contents.device
+            self._device, self._groups = contents.device, _groups_of(contents)
         return bool(self._arrays)
 
     def _fits(
@@ -130,13 +134,19 @@ def _is_plain(buffer: data.ReplayBuffer) -> bool:
 
 
 def _has_flat_rows(contents: TensorDictBase, tensors: dict[NestedKey, Tensor]) -> bool:
-    """Whether the rows are numbered, contiguous, and without groups of another batch size."""
-    groups = [value for value in contents.values(True) if isinstance(value, TensorDictBase)]
-    if any(group.batch_dims != 1 for group in (contents, *groups)):
-        return False
-    is_numbered = "index" in tensors and tensors["index"].ndim == 1
+    """Whether each row is one step, and the rows are numbered and contiguous."""
+    is_numbered = contents.batch_dims == 1 and "index" in tensors and tensors["index"].ndim == 1
     # Only then is the reshape in ``extend`` a view, which can be written through.
     return is_numbered and all(tensor.is_contiguous() for tensor in tensors.values())
+
+
+def _groups_of(contents: TensorDictBase) -> dict[NestedKey, torch.Size]:
+    """By the key under which ``assemble`` takes a group's batch size."""
+    return {
+        (*path_of(key), GROUP): value.batch_size[1:]
+        for key, value in contents.items(True)
+        if isinstance(value, TensorDictBase) and value.batch_dims > 1
+    }
 
 
 def _as_arrays(tensors: dict[NestedKey, Tensor]) -> dict[NestedKey, np.ndarray]:

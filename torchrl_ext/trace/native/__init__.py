@@ -9,6 +9,7 @@ the tape.
 - ``loops`` builds LLVM functions from Python arithmetic.
 - ``formulas`` says what elementwise operators and reductions compute.
 - ``products`` has one kernel for matrix products, sums of rows and convolutions.
+- ``mkl`` calls torch's own kernels, for the steps of a policy that no formula does bit for bit.
 - ``operators`` chooses how a step is written, or leaves it to torch.
 - ``program`` compiles the steps, and compares each with torch before it is used.
 

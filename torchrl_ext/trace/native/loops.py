@@ -175,6 +175,9 @@ class Code:
         self, module: ir.Module, name: str, operands: Sequence[UntypedStorage], scratch: Tensor
     ) -> None:
         function = ir.Function(module, ir.FunctionType(WHOLE, [WHOLE.as_pointer()]), name)
+        # Optimising a loop that takes one element at a time saves far less than it costs.
+        function.attributes.add("noinline")
+        function.attributes.add("optnone")
         self.build = build = ir.IRBuilder(function.append_basic_block())
         self.scratch = scratch
         self.fixed: list[UntypedStorage] = []
@@ -218,6 +221,8 @@ class Code:
 
     def tiles(self, size: int, tile: int, body: Callable[[Value | int, int], object]) -> None:
         """Run ``body(start, length)`` on each part of ``range(size)``, ``tile`` at a time."""
+        if tile > 1:
+            self.build.function.attributes.discard("optnone")
         count, rest = divmod(size, tile)
         if count:
             self.loop([count], lambda index: body(index[0] * tile, tile))

@@ -23,7 +23,7 @@ from torchrl_ext.trace.native.products import SMALL_PRODUCT
 
 # Two good kernels differ in about one number of ten, so this many tell them apart.
 NUMBERS_COMPARED = 256
-# From this size on, torch shares an elementwise function among its threads.
+# Beyond this size of a result, the dispatcher hardly counts, and torch uses its threads.
 MAX_ELEMENTS = 2048
 # VML_HA | VML_FTZDAZ_OFF | VML_ERRMODE_IGNORE, as torch asks for.
 _MODE = 0x2 | 0x140000 | 0x100
@@ -39,7 +39,7 @@ class _Call(NamedTuple):
 
 
 def _elementwise(kernel: str, out: Tensor, x: Tensor) -> _Call:
-    only_if(x.is_contiguous() and x.numel() <= MAX_ELEMENTS)
+    only_if(x.is_contiguous())
     return _Call(kernel, [x.numel(), x, out, _MODE])
 
 
@@ -65,7 +65,7 @@ KERNELS: dict[str, Callable[..., _Call]] = {
 
 def write(code: Code, name: str, out: Tensor, operands: list[Tensor]) -> None:
     """Write a call of the kernel for the operator ``name``, or raise ``Unsupported``."""
-    only_if(out.is_contiguous() and out.numel() <= MAX_ELEMENTS * 8)
+    only_if(out.is_contiguous() and out.numel() <= MAX_ELEMENTS)
     call = KERNELS[name](out, *operands)
     address = linked_function(call.kernel)
     only_if(address and _gives_torch_s_bits(address, name, out, operands))

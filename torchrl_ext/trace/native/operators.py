@@ -50,7 +50,7 @@ def write(code: Code, step: Bound, exact: bool) -> None:
     """
     op, args, kwargs, results = step
     if op is READ_SCALAR:
-        _guard(code, *args, **kwargs)
+        _applied(_guard, code, *args, **kwargs)
         return
     name = _name_of(step)
     inputs, outs = tensors_in([args, kwargs]), tensors_in(results)
