@@ -17,6 +17,7 @@ from torchrl_ext.common.findings import warn
 from torchrl_ext.common.trials import fault_of
 from torchrl_ext.host.operators import READ_SCALAR, InferenceMode, aten
 from torchrl_ext.trace.binding import Bound, Step, bind, bind_plainly, simplified
+from torchrl_ext.trace.garbage import without_gc
 from torchrl_ext.trace.nested import map_nested
 from torchrl_ext.trace.plan import allocate, without_constants, without_dead_steps
 from torchrl_ext.trace.record import (
@@ -38,7 +39,6 @@ from torchrl_ext.trace.trial import (
     is_repeated,
     is_same,
     run,
-    without_gc,
 )
 
 Tensors = dict[Any, Tensor]

@@ -33,12 +33,13 @@ from torchrl_ext.trace.calls import (
     refuse_side_effects,
 )
 from torchrl_ext.trace.checks import CheckedTape
+from torchrl_ext.trace.garbage import without_gc
 from torchrl_ext.trace.nested import map_nested
 from torchrl_ext.trace.race import Race, race_for
 from torchrl_ext.trace.record import MAX_BYTES, Untraceable
 from torchrl_ext.trace.state import PythonState, global_modes
 from torchrl_ext.trace.tape import Tape, Tensors, Values, as_tensor
-from torchrl_ext.trace.trial import Snapshot, without_gc
+from torchrl_ext.trace.trial import Snapshot
 
 # How many paths through a call get a tape, for one shape of its inputs.
 MAX_BRANCHES = 4

@@ -3,9 +3,7 @@
 ``tape`` tries each quick call against torch's operator with this, and ``native`` its machine code.
 """
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -67,22 +65,6 @@ def _bytes_beneath(tensor: Tensor) -> Tensor:
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start = tensor.storage_offset() * width
     return span.set_(tensor.untyped_storage(), start, (count * width,), (1,))
-
-
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """Put off Python's garbage collector.
-
-    Recording and compiling make enough short-lived objects to set off a pass over all that torch
-    has imported, which takes longer than they do.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def calls_of(steps: Iterable[HasCalls]) -> Calls:
