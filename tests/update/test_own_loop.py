@@ -165,3 +165,21 @@ def test_a_recurrent_layer_that_raises_while_it_is_recorded_leaves_torch_as_it_w
     for _ in range(4):
         update(batch(3))
     assert update.fallback_reason is None
+
+
+def test_ctrl_c_within_a_recurrent_layer_that_is_recorded_leaves_torch_as_it_was(monkeypatch):
+    memory = GRUModule(3, 4, in_key="x", out_key="out", default_recurrent_mode=True)
+    update = FastUpdate(partial(shared, memory), torch.optim.SGD(memory.parameters(), 0.5))
+    batch = TensorDict(x=torch.ones(5, 3), is_init=torch.ones(5, 1) > 0, batch_size=[5])
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    update(batch)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch._VF, "gru", interrupt, raising=False)  # noqa: SLF001
+        update(batch)
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+    for _ in range(4):
+        update(batch)
+    assert update.fallback_reason is None

@@ -35,7 +35,8 @@ def recorded_whole(modules: Sequence[object], record: Record) -> Iterator[None]:
     """Within it, ``record`` takes each known recurrent layer among ``modules`` as one step."""
     with ExitStack() as hooks:
         for module in filter(_is_known, modules):
-            interception = _Interception(record)
+            # After a Ctrl-C no forward hook runs, so the pause also ends with this block.
+            interception = _Interception(record, hooks.enter_context(ExitStack()))
             hooks.enter_context(module.register_forward_pre_hook(interception.before))
             hooks.enter_context(module.register_forward_hook(interception.after, always_call=True))
         yield
@@ -64,10 +65,10 @@ def _is_known(value: object) -> TypeGuard[nn.Module]:
 class _Interception:
     """The hooks around one module. It runs off the record on a copy, only to check our results."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, pause: ExitStack) -> None:
         self._record = record
         self._data: TensorDictBase | None = None
-        self._pause = ExitStack()
+        self._pause = pause
         self._latest: _Run | None = None
 
     def before(self, module: GRUModule, args: tuple[object, ...]) -> TensorDictBase | None:
