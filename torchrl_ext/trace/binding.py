@@ -23,6 +23,11 @@ _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 _EMPTY = (aten.empty, aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.empty_strided)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div)
 _NORMALS = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
+_DRAWS_IN_PLACE = {
+    aten.rand.default: aten.uniform_.default,
+    aten.randint.default: aten.random_.to,
+    aten.randint.low: getattr(aten.random_, "from"),
+}
 # An overload with ``out`` takes these from that tensor.
 _FACTORY_ARGUMENTS = ("dtype", "layout", "device", "pin_memory")
 
@@ -57,11 +62,9 @@ def simplified(step: Bound) -> list[Bound]:
         return [Bound(aten.copy_.default, [target, args[0]], {}, [None])]
     if packet in _ZEROS:
         return [Bound(aten.copy_.default, [target, target.new_zeros(())], {}, [None])]
-    if op is aten.rand.default:
-        return [Bound(aten.uniform_.default, [target], {}, [None])]
-    if op in (aten.randint.default, aten.randint.low):
-        bounds = [0, *args][-3:-1]  # the last is the size
-        return [Bound(getattr(aten.random_, "from"), [target, *bounds], {}, [None])]
+    if op in _DRAWS_IN_PLACE:
+        *bounds, _size = args
+        return [Bound(_DRAWS_IN_PLACE[op], [target, *bounds], {}, [None])]
     if op in _NORMALS and has_graphs(target.device):
         return _normal(target, *args)
     return [step]

@@ -269,6 +269,10 @@ class Code:
         """Write one element, converted to the tensor's dtype."""
         self.cursor(tensor, index).store(self.constant(number))
 
+    def copy(self, out: Tensor, source: Tensor) -> None:
+        """Write each element of ``out`` from ``source``, which may repeat."""
+        self.loop(out.shape, lambda at: self.store(out, at, self.load(source, at)))
+
     def cursor(self, tensor: Tensor, index: Index) -> Cursor:
         """Point at an element. As in torch, a tensor repeats along the dimensions that it lacks."""
         storage, build = tensor.untyped_storage(), self.build

@@ -21,7 +21,7 @@ from torchrl_ext.host.operators import linked_function
 from torchrl_ext.trace.native.loops import Code, only_if
 from torchrl_ext.trace.native.products import SMALL_PRODUCT
 
-# Two good kernels differ in about one number of ten, so this many tell them apart.
+# Two good kernels agree on most numbers, so it takes many to tell them apart.
 NUMBERS_COMPARED = 256
 # Beyond this size of a result, the dispatcher hardly counts, and torch uses its threads.
 MAX_ELEMENTS = 2048
@@ -69,8 +69,8 @@ def write(code: Code, name: str, out: Tensor, operands: list[Tensor]) -> None:
     call = KERNELS[name](out, *operands)
     address = linked_function(call.kernel)
     only_if(address and _gives_torch_s_bits(address, name, out, operands))
-    if (start := call.start) is not None:
-        code.loop(out.shape, lambda at: code.cursor(out, at).store(code.cursor(start, at).load()))
+    if call.start is not None:
+        code.copy(out, call.start)
     code.call(address, call.arguments)
 
 

@@ -220,10 +220,6 @@ def _looked_up(code: Code, places: Tensor, index: Index, dim: int, table: Tensor
     return moved
 
 
-def _copy(code: Code, out: Tensor, x: Tensor) -> None:
-    code.loop(out.shape, lambda at: code.store(out, at, code.load(x, at)))
-
-
 def _gather(code: Code, out: Tensor, x: Tensor, dim: int, places: Tensor) -> None:
     def body(at: Index) -> None:
         code.store(out, at, code.load(x, _looked_up(code, places, at, dim, x)))
@@ -243,14 +239,14 @@ def _scatter(
 
     # After a place that is out of range, torch starts again, and would add twice in place.
     only_if(places.ndim and source.ndim and not (adds and out is x))
-    _copy(code, out, x)
+    code.copy(out, x)
     code.loop(places.shape, body)
 
 
 def _cat(code: Code, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
     places = out.split([part.shape[dim] for part in parts], dim)
     for part, place in zip(parts, places, strict=True):
-        _copy(code, place, part)
+        code.copy(place, part)
 
 
 def _stack(code: Code, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
